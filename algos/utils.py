@@ -1,0 +1,924 @@
+"""What every script needs and nobody forks an algorithm to change: flags, envs and the run folder.
+
+Scripts call this file; it never calls into an algorithm.
+"""
+
+import contextlib
+import csv
+import ctypes
+import dataclasses
+import difflib
+import functools
+import importlib.metadata
+import importlib.util
+import inspect
+import io
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import uuid
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
+
+import filelock
+import gymnasium as gym
+import jax
+import numpy as np
+import psutil
+import tyro
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+T = TypeVar("T")
+Defaults = Mapping[str, Sequence[Any]]  # flag -> one value per kind of env; the row "kind" names them
+
+AUTO: Any = None  # the default of a flag that is chosen once the env is known
+FORMAT = 1  # of the run folder
+KEPT_CHECKPOINTS = 3  # beside the best one
+LAUNCH_FLAGS = {"run_dir", "resume", "auto_resume", "evaluate", "best"}  # never restored from a folder
+LAUNCH_FLAGS |= {"actor_device_ids", "learner_device_ids", "num_actor_threads"}
+
+
+# ---------------------------------------------------------------------------------------------- Flags
+
+
+class UsageError(ValueError):
+    """A bad flag, env id or run folder. The message names the cause and the cure."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require_range(args: Any, names: str, low: float, high: float = math.inf, strict: bool = False) -> None:
+    """Each flag in `names`, unless None, is finite and in [low, high], or (low, high] if `strict`."""
+    wanted = f"{'above' if strict else 'at least'} {low}" + (f" and at most {high}" * (high < math.inf))
+    for name in names.split():
+        for value in np.ravel(getattr(args, name)).tolist():
+            if value is not None:
+                within = math.isfinite(value) and low <= value <= high and not (strict and value == low)
+                require(within, f"{flag(name)} is {value}; give a finite value {wanted}.")
+
+
+def require_multiple(name: str, value: int, divisor: int, reason: str) -> None:
+    below = value // divisor * divisor
+    nearest = " or ".join(str(n) for n in (below, below + divisor) if n)
+    require(value == below, f"{flag(name)} {value} must be a multiple of {divisor} ({reason}); try {nearest}.")
+
+
+def require_memory(size: float, what: str, cure: str) -> None:
+    limit = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    require(size < limit, f"{what} would take {size / 1e9:,.1f} GB, of {limit / 1e9:.1f} GB here; {cure}.")
+
+
+def fill_defaults(args: T, defaults: Defaults, kind: str) -> T:
+    """Gives each flag that is still AUTO its value from the column `kind` of a script's table."""
+    column = defaults["kind"].index(kind)
+    chosen = {k: row[column] for k, row in defaults.items() if k != "kind" and getattr(args, k) is AUTO}
+    return dataclasses.replace(args, **chosen)  # type: ignore[type-var]
+
+
+def parse_count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        return int(text)
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer():
+            return int(float(text))
+    raise ValueError(f"{text!r} is not a whole number; write it as 1000, 1_000 or 1e3")
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ValueError(f"""{text!r} is not a JSON object; write it as '{{"name": 1}}'""")
+
+
+def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: str | None = None) -> Any:
+    """The dataclass `cls` from a command line, with the names of the flags on it in `given_flags`."""
+    registry = tyro.constructors.ConstructorRegistry()
+    readers: dict[Any, Any] = {int: ("INT", int, parse_count), dict[str, Any]: ("JSON", dict, parse_object)}
+
+    @registry.primitive_rule
+    def rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+        if info.type not in readers:
+            return None
+        metavar, kind, parse = readers[info.type]
+        return tyro.constructors.PrimitiveConstructorSpec(
+            1, metavar, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
+        )
+
+    shown = []  # --help shows an AUTO flag with its row of the table
+    for field in dataclasses.fields(cls):
+        if field.default is AUTO and isinstance(field.type, type):
+            row = ", ".join(f"{k} {v}" for k, v in zip(defaults["kind"], defaults.get(field.name, ())))
+            hint = tyro.conf.arg(help_behavior_hint=f"(default: {row or 'automatic'})")
+            shown.append((field.name, Annotated[field.type, hint], field.type()))
+    parser = dataclasses.make_dataclass("Args", shown, bases=(cls,), namespace={"__module__": cls.__module__})
+    parsed = vars(tyro.cli(parser, args=argv, registry=registry, description=description))
+    words = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    given = {name: value for name, value in parsed.items() if words & {name, f"no_{name}"}}
+    args = cls(**given)
+    args.given_flags = set(given)
+    return args
+
+
+def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn:
+    """Runs a script from the command line and turns its end into an exit status."""
+    status: Any = 1
+    try:
+        main(parse_flags(cls, defaults, sys.argv[1:], sys.modules[cls.__module__].__doc__))
+        status = 0
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 2
+    except (FloatingPointError, SaveError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except Exception:
+        traceback.print_exc()
+    sys.exit(status)
+
+
+def tune_process() -> None:
+    """Process-wide settings that make JAX faster on a CPU. Call it before the first JAX operation."""
+    # Run a call in the thread that made it: a hand-over costs more than a small policy does.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # XLA frees its large buffers after each call. Have malloc keep them, or every call faults
+        # all their pages in again.
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**30), (mmap_max, 0), (arena_max, 1)):
+            libc.mallopt(option, value)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether JAX runs on a CPU with matrix units for bfloat16 (Intel's AMX)."""
+    info = Path("/proc/cpuinfo")
+    return jax.default_backend() == "cpu" and info.exists() and "amx_bf16" in info.read_text()
+
+
+# ----------------------------------------------------------------------------------------------- Envs
+
+
+@dataclasses.dataclass
+class Spaces:
+    """How an env's observations and actions map to a network's. Plain data, so a run can save it.
+
+    An image becomes uint8 [C, H, W]; all else becomes one float32 vector, with categories one-hot.
+    Actions are indices from 0, or vectors in which [-1, 1] spans the env's bounds.
+    """
+
+    parts: list[dict[str, Any]]  # the observation's arrays: "path", "shape", and how to read each
+    action: dict[str, Any]
+
+    @classmethod
+    def of(cls, observation: gym.Space, action: gym.Space) -> Self:
+        parts = describe(observation, [])
+        require(parts, f"the observation space {observation} is empty; the agent needs something to see.")
+        require(
+            len(parts) == 1 or not any("image" in part for part in parts),
+            f"the observation space {observation} mixes an image with other parts, which is not supported; "
+            "keep one or the other, with gymnasium.wrappers.FilterObservation.",
+        )
+        if isinstance(action, gym.spaces.Discrete):
+            return cls(parts, {"n": int(action.n), "start": int(action.start)})
+        if isinstance(action, gym.spaces.Box) and action.dtype is not None and action.dtype.kind == "f":
+            bounds = {"low": action.low.tolist(), "high": action.high.tolist()}
+            return cls(parts, {**bounds, "dtype": action.dtype.name})
+        raise UsageError(
+            f"the action space {action} is not supported; make it a Discrete or a Box of floats, "
+            "with gymnasium.wrappers.TransformAction."
+        )
+
+    def __post_init__(self) -> None:
+        self.pixels = "image" in self.parts[0]
+        self.discrete = "n" in self.action
+        self.kind = "pixels" if self.pixels else "discrete" if self.discrete else "continuous"
+        self.num_actions: int = self.action["n"] if self.discrete else np.size(self.action["low"])
+        if not self.discrete:
+            self.low, self.high = (np.array(self.action[k], self.action["dtype"]) for k in ("low", "high"))
+            bounded = np.maximum(abs(self.low), abs(self.high)) < np.float64(1e30)
+            low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+            self.centre, self.scale = (high + low) / 2, (high - low) / 2
+        blanks = [encode(p, np.full(p["shape"], p.get("start", 0), np.uint8 if self.pixels else int), 1) for p in self.parts]
+        self.blank_obs = np.concatenate(blanks, axis=1)  # a batch of one, for its shape and dtype
+
+    def observe(self, raw: Any, count: int = 1) -> np.ndarray:
+        """One raw observation, or a batch of `count`, as a new array [count, ...]."""
+        arrays = [encode(p, functools.reduce(lambda x, k: x[k], p["path"], raw), count) for p in self.parts]
+        return np.concatenate(arrays, axis=1)
+
+    def env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """A batch of the network's actions as ones that the env accepts."""
+        if self.discrete:
+            return actions + self.action["start"]
+        scaled = self.centre + self.scale * actions.reshape(-1, *self.low.shape)
+        return np.clip(scaled, self.low, self.high).astype(self.low.dtype)
+
+
+def describe(space: Any, path: list[str | int]) -> list[dict[str, Any]]:
+    """The arrays that make up an observation space, for `Spaces.parts`."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        children = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return [part for key, child in children for part in describe(child, [*path, key])]
+    part = {"path": path, "shape": list(space.shape or ())}
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+        return [part | {"sizes": np.ravel(sizes).tolist(), "start": np.asarray(space.start).tolist()}]
+    require(
+        isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary),
+        f"the observation space {space} is not supported; turn it into a Box or a Discrete, or a Dict or "
+        "Tuple of those, with gymnasium.wrappers.TransformObservation.",
+    )
+    if isinstance(space, gym.spaces.Box) and len(space.shape) >= 2 and space.is_bounded():
+        shape, low, high = space.shape, float(space.low.min()), float(space.high.max())
+        channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        height, width = shape[-3:-1] if channels_last else shape[-2:]
+        if min(height, width) >= 16 and (space.dtype == np.uint8 or (low, high) in ((0, 1), (0, 255), (-1, 1))):
+            return [part | {"image": [height, width], "channels_last": channels_last, "range": [low, high]}]
+    return [part]
+
+
+def encode(part: dict[str, Any], raw: Any, count: int) -> np.ndarray:
+    x = np.asarray(raw).reshape(count, *part["shape"])
+    if "image" in part:
+        low, high = part["range"]
+        if x.dtype != np.uint8 or (low, high) != (0, 255):
+            if np.isnan(x).any():  # uint8 would hide it from the check on the loss
+                raise FloatingPointError("the env gave an image with NaN in it; mend the env.")
+            x = np.clip(np.rint((x - low) * (255 / (high - low))), 0, 255).astype(np.uint8)
+        return (np.moveaxis(x, -1, -3) if part["channels_last"] else x).reshape(count, -1, *part["image"])
+    if "sizes" in part:
+        columns = (x - np.asarray(part["start"])).reshape(count, -1).T
+        x = np.concatenate([c[:, None] == np.arange(n) for c, n in zip(columns, part["sizes"])], axis=1)
+    return x.reshape(count, -1).astype(np.float32, copy=False)
+
+
+class Step(NamedTuple):
+    """One real transition in each env. An env whose episode ended has been reset already."""
+
+    obs: np.ndarray  # to act on next
+    final_obs: np.ndarray  # what the action led to: differs from `obs` only where an episode ended
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
+    """A hash, so that no two runs, envs or restarts share a stream, as they do with seed + index."""
+    entropy = np.random.SeedSequence([seed, index, start, *purpose.encode()])
+    return int(entropy.generate_state(1)[0] >> 1)
+
+
+def import_envpool() -> Any:
+    import envpool  # late: a saved policy loads where no simulator is installed
+
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about envpool's own spaces
+    return envpool
+
+
+def unknown_env(env_id: str, known: Iterable[str]) -> UsageError:
+    def stem(name: str) -> str:  # ALE/Pong-v5, PongNoFrameskip-v4 and pong are all the same game
+        return re.sub(r"^ale/|noframeskip|deterministic|-ram|-v\d+$|[\W_]", "", name.lower())
+
+    by_stem = {stem(name): name for name in sorted(known)}
+    near = [by_stem[s] for s in difflib.get_close_matches(stem(env_id), by_stem, 3, 0.7)]
+    cure = f"Did you mean {' or '.join(near)}?" if near else "For an env of your own, write module:name."
+    return UsageError(f"unknown --env-id {env_id!r}. {cure}")
+
+
+def import_user_module(name: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    require(all(map(str.isidentifier, name.split("."))), f"{name!r} in --env-id must be a module's name.")
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
+        raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
+
+
+def make_gymnasium_env(env_id: str, kwargs: dict[str, Any], render: bool) -> gym.Env:
+    module, _, name = env_id.rpartition(":")
+    user = import_user_module(module) if module else None
+    make = getattr(user, name, None)
+    if not callable(make):
+        if name not in gym.registry:
+            raise unknown_env(name, [*gym.registry, *(n for n in dir(user) if user and n[0] != "_")])
+        make = functools.partial(gym.make, name)
+    options = inspect.signature(make).parameters
+    if render and ("render_mode" in options or any(p.kind == p.VAR_KEYWORD for p in options.values())):
+        kwargs = kwargs | {"render_mode": "rgb_array"}
+    env = make(**kwargs)
+    require(isinstance(env, gym.Env), f"{env_id} gave {type(env).__name__}; it must give one gymnasium.Env.")
+    return env
+
+
+def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
+    """Checks that the env can be made, and settles `args.env_backend` and `args.env_kwargs` in place."""
+    pooled = [] if ":" in args.env_id or args.env_backend == "gymnasium" else import_envpool().list_all_envs()
+    if args.env_backend == "auto":
+        args.env_backend = "envpool" if args.env_id in pooled else "gymnasium"
+    if args.env_backend == "envpool":
+        require(":" not in args.env_id, "envpool cannot run an env of your own; leave out --env-backend.")
+        if args.env_id not in pooled:
+            raise unknown_env(args.env_id, pooled)
+        options = import_envpool().make_spec(args.env_id).config._asdict()
+        require(options["max_num_players"] == 1, f"{args.env_id} has several players; choose another env.")
+        allowed = sorted(set(options) - {"num_envs", "batch_size", "seed", "env_seed", "max_num_players"})
+        for key, value in args.env_kwargs.items():
+            require(key in allowed, f"--env-kwargs: {key!r} is none of {', '.join(allowed)}.")
+            fits = isinstance(value, str) == isinstance(options[key], str)
+            require(fits, f"--env-kwargs: {key} is {value!r}; give a value like {options[key]!r}.")
+        if "episodic_life" in options:
+            args.env_kwargs = atari_kwargs | args.env_kwargs
+    elif ":" not in args.env_id and args.env_id not in gym.registry:
+        raise unknown_env(args.env_id, [*pooled, *gym.registry])
+    try:
+        with contextlib.closing(Envs(args, [0])) as envs:
+            spaces = envs.spaces
+    except (TypeError, ValueError, ImportError, gym.error.Error) as error:
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(f"cannot make {args.env_id}: {error}\nCheck --env-id and --env-kwargs.") from None
+    if args.capture_video:
+        require_rendering(args)
+    return spaces
+
+
+def require_rendering(args: Any) -> None:
+    problem = ""
+    if args.env_backend == "envpool":  # in a process of its own: without OpenGL, MuJoCo exits outright
+        code = "import envpool,sys; e=envpool.make(sys.argv[1],'gymnasium',render_mode='rgb_array'); e.reset(); e.render()"
+        probe = subprocess.run([sys.executable, "-P", "-c", code, args.env_id], capture_output=True, text=True)
+        if probe.returncode:
+            problem = (probe.stderr.strip() or "it needs OpenGL").splitlines()[-1]
+    else:
+        try:
+            with contextlib.closing(Envs(args, [0], render=True)) as envs:
+                envs.reset()
+                problem = "" if np.ndim(envs.render()) == 3 else "render() gave no RGB image"
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+    cure = 'Make render_mode="rgb_array" work, or leave out --capture-video.'
+    require(not problem, f"{args.env_id} cannot render here ({problem}). {cure}")
+
+
+class Envs:
+    """A batch of envpool or Gymnasium envs, one per seed, that never shows an autoreset's filler step."""
+
+    def __init__(self, args: Any, seeds: Sequence[int], render: bool = False) -> None:
+        self.seeds, self.ids = list(seeds), np.arange(len(seeds), dtype=np.int32)
+        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self.episodes: list[dict[str, float]] = []  # the ended ones: whole games, with unclipped returns
+        self.pool: Any = None
+        self.envs: list[gym.Env] = []
+        if args.env_backend == "envpool":
+            envpool = import_envpool()
+            options = {"num_envs": len(seeds), "seed": self.seeds, "render_mode": "rgb_array" if render else None}
+            if "classic_control" in type(envpool.make_spec(args.env_id)).__mro__[1].__module__:
+                options["num_threads"] = 1  # waking a second thread takes longer than these envs' steps
+            self.pool = envpool.make(args.env_id, "gymnasium", **(options | args.env_kwargs))
+            self.atari = "episodic_life" in self.pool.config
+        else:
+            self.envs = [make_gymnasium_env(args.env_id, args.env_kwargs, render and i == 0) for i in self.ids]
+        first = self.envs[0] if self.envs else self.pool
+        self.spaces = Spaces.of(first.observation_space, first.action_space)
+        self.fps = first.metadata.get("render_fps") or 30
+
+    def reset(self) -> np.ndarray:
+        if self.envs:
+            return np.concatenate([self.spaces.observe(e.reset(seed=s)[0]) for e, s in zip(self.envs, self.seeds)])
+        return self.spaces.observe(self.pool.reset()[0], len(self.ids))
+
+    def step(self, actions: np.ndarray) -> Step:
+        actions = self.spaces.env_actions(actions)
+        return self.step_gymnasium(actions) if self.envs else self.step_envpool(actions)
+
+    def step_envpool(self, actions: np.ndarray) -> Step:
+        raw, reward, terminated, truncated, info = self.pool.step(actions, self.ids)
+        obs = final_obs = self.spaces.observe(raw, len(actions))
+        self.returns += info["reward"] if self.atari else reward
+        self.lengths += 1
+        (ended,) = (terminated | truncated).nonzero()
+        if len(ended):
+            # The next step of an ended env is its reset. (`reset` would restart a game after a lost life.)
+            obs = final_obs.copy()
+            obs[ended] = self.spaces.observe(self.pool.step(actions[ended], self.ids[ended])[0], len(ended))
+            for row in ended:
+                if not self.atari or info["terminated"][row] or truncated[row]:
+                    self.end_episode(row, {})
+        return Step(obs, final_obs, reward, terminated, truncated)
+
+    def step_gymnasium(self, actions: np.ndarray) -> Step:
+        rows = []
+        for row, action in enumerate(actions.tolist() if self.spaces.discrete else actions):
+            env = self.envs[self.ids[row]]
+            raw, reward, terminated, truncated, info = env.step(action)
+            obs = final_obs = self.spaces.observe(raw)[0]  # a copy: reset may write into `raw`
+            reward = np.asarray(reward).item()
+            self.returns[row] += reward
+            self.lengths[row] += 1
+            if terminated or truncated:
+                self.end_episode(row, info)
+                obs = self.spaces.observe(env.reset()[0])[0]
+            rows.append((obs, final_obs, np.float32(reward), bool(terminated), bool(truncated)))
+        return Step(*map(np.array, zip(*rows)))
+
+    def end_episode(self, row: int, info: dict[str, Any]) -> None:
+        numbers = {k: v for k, v in info.items() if isinstance(v, int | float | np.integer | np.floating | np.bool_)}
+        episode = {"charts/episodic_return": self.returns[row], "charts/episodic_length": self.lengths[row]}
+        self.episodes.append(episode | {f"env/{key}": float(value) for key, value in numbers.items()})
+        self.returns[row] = self.lengths[row] = 0
+
+    def retire_finished(self) -> np.ndarray:
+        """Stops stepping the envs whose episode has just ended. Returns the mask of the rows that go on."""
+        going = self.lengths > 0
+        self.ids, self.returns, self.lengths = self.ids[going], self.returns[going], self.lengths[going]
+        return going
+
+    def render(self) -> Any:
+        """A picture of the first env."""
+        return self.envs[0].render() if self.envs else self.pool.render(0)[0]
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+        self.pool = None  # envpool's threads end with its last reference
+
+
+class Video:
+    """An H.264 file that browsers play, written frame by frame."""
+
+    def __init__(self, path: Path, fps: float) -> None:
+        self.path, self.fps = path.absolute(), fps
+        self.writer: Any = None
+
+    def add(self, frame: np.ndarray) -> None:
+        if self.writer is None:
+            import imageio_ffmpeg
+
+            self.path.parent.mkdir(exist_ok=True)
+            options = {"fps": self.fps, "macro_block_size": 2, "ffmpeg_log_level": "error"}
+            self.writer = imageio_ffmpeg.write_frames(str(self.path), frame.shape[1::-1], **options)
+            self.writer.send(None)
+        self.writer.send(np.ascontiguousarray(frame, np.uint8))
+
+    def close(self) -> None:
+        if self.writer is not None:
+            self.writer.close()
+
+
+# ---------------------------------------------------------------------------------------- Saved runs
+
+
+class SaveError(OSError):
+    """The run folder could not be written."""
+
+
+class Result(NamedTuple):
+    run_dir: Path
+    steps: int
+    eval_returns: list[float]  # the mean return of each evaluation, oldest first
+
+
+class Checkpoint(NamedTuple):
+    meta: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def restore(self, template: T) -> T:
+        """The saved state, in the structure of `template`."""
+        wanted = named_leaves(template)
+        for name in sorted(wanted.keys() | self.arrays.keys()):
+            saved, needed = (x[name].shape if name in x else "absent" for x in (self.arrays, wanted))
+            require(
+                saved == needed,
+                f"these flags change the saved shape of {name} from {saved} to {needed}; leave out "
+                "those that change the network, the normalisers or the env, or start a new run.",
+            )
+        return jax.tree.unflatten(jax.tree.structure(template), [self.arrays[name] for name in wanted])
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(".partial")
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise SaveError(f"cannot write {path}: {error.strerror}. Make room, then use --resume.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return parse_object(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Give the folder of a run.") from None
+    except ValueError:
+        raise UsageError(f"{path} is not a JSON object; mend it or restore it from a copy.") from None
+
+
+def read_info(folder: Path, script: str) -> dict[str, Any]:
+    """`run.json`, once it is clear that this script can open the folder."""
+    info = read_json(folder / "run.json")
+    require(info.get("format") == FORMAT, f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.")
+    owner = info.get("script")
+    require(owner == Path(script).stem, f"{folder} is a run of {owner}.py; open it with that script.")
+    return info
+
+
+def checkpoint_files(folder: Path) -> dict[int, Path]:
+    """By step, newest first."""
+    files = {int(p.stem[5:]): p for p in folder.glob("checkpoints/step_*.npz") if p.stem[5:].isdecimal()}
+    return dict(sorted(files.items(), reverse=True))
+
+
+def first_intact(files: Iterable[Path]) -> Checkpoint:
+    for file in files:
+        try:
+            with np.load(file, allow_pickle=False) as archive:  # a zip file: reading checks each CRC
+                arrays = dict(archive)
+            checkpoint = Checkpoint(json.loads(arrays.pop("meta").item()), arrays)
+            assert sorted(arrays) == checkpoint.meta["arrays"], "arrays are missing"
+            return checkpoint
+        except Exception as error:
+            print(f"warning: {file} is damaged ({error}); trying the one before.", file=sys.stderr)
+    raise UsageError("the run has no such checkpoint that loads; restore one from a copy, or start a new run.")
+
+
+def load_checkpoint(folder: str | Path, script: str, best: bool = False) -> Checkpoint:
+    """The newest checkpoint that loads, or the one with the best evaluation."""
+    read_info(Path(folder), script)
+    files = checkpoint_files(Path(folder))
+    require(files, f"{folder} has no checkpoint yet; train it further with --resume.")
+    latest = first_intact(files.values())
+    if not best:
+        return latest
+    ranked = sorted(latest.meta["evaluations"], key=lambda step_and_return: -step_and_return[1])
+    require(ranked, f"{folder} was never evaluated, so it has no best policy; leave out --best.")
+    return first_intact(files[step] for step, _ in ranked if step in files)
+
+
+def args_from(cls: Any, saved: dict[str, Any]) -> Any:
+    """The dataclass `cls` from JSON. Flags that a fork has since added or dropped do no harm."""
+    known = {field.name for field in dataclasses.fields(cls)} - LAUNCH_FLAGS
+    return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items() if k in known})
+
+
+def safe_to_import(env_id: str, folder: Path) -> bool:
+    """Whether a saved env id runs only code that the user had already, and none that came with `folder`."""
+    module, _, name = env_id.rpartition(":")
+    if not module:
+        return True
+    names = module.split(".")
+    if name.isidentifier() or names[0] in sys.stdlib_module_names or any(n[:1] in "_" for n in names):
+        return False
+    spec = importlib.util.find_spec(names[0])
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    for place in (Path(p).resolve() for p in places or [names[0]]):
+        if place.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(place):
+            return False
+    return True
+
+
+def with_saved_flags(args: T, script: str) -> T:
+    """A copy of `args`. If they name a saved run, its flags fill in for those that were not given."""
+    new: Any = dataclasses.replace(args)  # type: ignore[type-var]
+    modes = [flag(name) for name in ("resume", "evaluate", "auto_resume") if getattr(new, name)]
+    require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
+    require(new.run_dir or not new.auto_resume, "--auto-resume needs a fixed folder; add --run-dir DIR.")
+    require(new.evaluate or not new.best, "--best picks the policy to play; add --evaluate DIR.")
+    if new.auto_resume and Path(new.run_dir, "args.json").exists():
+        new.resume = new.run_dir
+    new.exp_name = Path(script).stem if new.exp_name is AUTO else new.exp_name
+    if not (new.resume or new.evaluate):
+        return new
+    folder = Path(new.resume or new.evaluate)
+    require(Path(new.run_dir or folder) == folder, f"{modes[0]} works in the run's own folder; drop --run-dir.")
+    read_info(folder, script)
+    saved = args_from(type(args), read_json(folder / "args.json"))
+    plain = vars(type(args)())  # in Python, a flag counts as given if it differs from its default
+    given = getattr(args, "given_flags", {k for k in plain if getattr(args, k) != plain[k]})
+    require(
+        "env_id" in given or safe_to_import(saved.env_id, folder),
+        f"this run's env is made by the code in {saved.env_id!r}, which a folder may not run by itself; "
+        "if you trust it, give it again with --env-id.",
+    )
+    new.env_kwargs = saved.env_kwargs | new.env_kwargs
+    if new.evaluate:  # what the run did beside training is no part of playing its policy
+        saved.capture_video, saved.eval_episodes = False, saved.eval_episodes or new.eval_episodes
+    return dataclasses.replace(saved, **{k: getattr(new, k) for k in given | (LAUNCH_FLAGS & plain.keys())})
+
+
+def report(args: Any, step: int, scores: Mapping[str, float]) -> Result:
+    """Prints the outcome of --evaluate."""
+    print(f"policy of step {step:,}, {args.eval_episodes} episodes")
+    for tag in sorted(scores, key=lambda tag: tag == "eval/return"):
+        print(tag, float(scores[tag]))
+    return Result(Path(args.evaluate), step, [float(scores["eval/return"])])
+
+
+# ------------------------------------------------------------------------------------------ Live runs
+
+
+class Logs:
+    """The same scalars in `metrics.csv`, TensorBoard and, with --track, Weights & Biases."""
+
+    def __init__(self, folder: Path, args: Any, run_id: str, keep: int) -> None:
+        """Starts both files again from the first `keep` rows: later ones are of steps that were lost."""
+        path, rows = folder / "metrics.csv", []
+        if path.exists():
+            with path.open(newline="", encoding="utf-8-sig") as old:
+                rows = [row for row in itertools.islice(csv.reader(old), 1, keep + 1) if len(row) == 4]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([["step", "seconds", "tag", "value"], *rows])
+        write_atomically(path, text.getvalue().encode())
+        self.rows, self.csv = len(rows), path.open("a", newline="", encoding="utf-8")
+        for stale in folder.glob("events.out.tfevents.*.cleanpod"):
+            stale.unlink()
+        self.events = RecordWriter((folder / f"events.out.tfevents.{int(time.time())}.cleanpod").open("xb"))
+        flags = {k: v if isinstance(v, int | float | str) else str(v) for k, v in vars(args).items()}
+        for event in (Event(file_version="brain.Event:2"), Event(summary=hparams_pb(flags))):
+            event.wall_time = time.time()
+            self.events.write(event.SerializeToString())
+        began = time.time() - (float(rows[-1][1]) if rows else 0)
+        for (step, seconds), group in itertools.groupby(rows, key=lambda row: row[:2]):
+            self.write_event(int(step), began + float(seconds), {row[2]: float(row[3]) for row in group})
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "dir": folder}
+            self.wandb = wandb.init(**where, id=run_id, resume="allow", name=folder.name, config=flags)
+            self.wandb.define_metric("*", step_metric="global_step")
+
+    def write(self, step: int, seconds: float, scalars: Mapping[str, float]) -> None:
+        rows = [(step, f"{seconds:.3f}", tag, f"{value:.9g}") for tag, value in scalars.items()]
+        csv.writer(self.csv, lineterminator="\n").writerows(rows)
+        self.rows += len(rows)
+        self.write_event(step, time.time(), scalars)
+        self.csv.flush()
+        self.events.flush()
+        if self.wandb:
+            self.wandb.log({"global_step": step, **scalars})
+
+    def write_event(self, step: int, wall_time: float, scalars: Mapping[str, float]) -> None:
+        event = Event(step=step, wall_time=wall_time)
+        for tag, value in scalars.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self.events.write(event.SerializeToString())
+
+    def close(self) -> None:
+        for file in (self.csv, self.events):
+            with contextlib.suppress(OSError):  # a full disk, which `write` has reported
+                file.close()
+        if self.wandb:
+            self.wandb.finish()
+
+
+class Run:
+    """A run folder in use: its lock, logs, progress, checkpoints and the reasons to stop.
+
+    `state` is the learner's state to begin from: the one passed in, or the saved one on a resume.
+    Leaving the `with` block after SIGINT or SIGTERM raises SystemExit(128 + signal).
+    """
+
+    def __init__(self, args: Any, script: str, state: Any, spaces: Spaces) -> None:
+        self.args, self.script, self.state, self.spaces = args, Path(script), state, spaces
+        self.step, self.saved_step, self.signal = 0, 0, 0
+        self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
+        self.saved_evaluations = 0
+        self.recent_return = math.nan
+        self.waits: dict[str, float] = defaultdict(float)
+        require(
+            not args.track or importlib.util.find_spec("wandb"),
+            "--track needs Weights & Biases; install it with: pip install wandb",
+        )
+        require(
+            args.eval_episodes or (args.target_return is None and not args.patience and not args.capture_video),
+            "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes.",
+        )
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self.dir = self.claim_folder(stack)
+            meta = self.restore() if self.args.resume else {}
+            self.first_step, self.entered = self.step, time.monotonic()
+            self.began, self.shown = self.entered - meta.get("seconds", 0), -math.inf
+            self.idle = bool(self.finished) and not self.evaluation_due
+            if not self.idle:
+                run_id = self.write_settings()
+                self.logs = Logs(self.dir, self.args, run_id, meta.get("rows", 0))
+                stack.callback(self.logs.close)
+                print(f"{'resuming at step ' + format(self.step, ',') + ' in' if meta else 'run folder:'} {self.dir}")
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.cleanup.close()
+        if kind is None and self.signal:
+            self.say(f"stopped at step {self.step:,}; go on with --resume {shlex.quote(str(self.dir))}")
+            raise SystemExit(128 + self.signal)
+        if kind is None:
+            self.say(f"{'nothing to do: this run ' * self.idle}{self.finished}")
+
+    def on_signal(self, number: int, _: object) -> None:
+        if self.signal and number == signal.SIGINT:
+            os._exit(128 + number)  # a second Ctrl-C; checkpoints are atomic, so this loses none
+        self.signal = number
+
+    def claim_folder(self, stack: contextlib.ExitStack) -> Path:
+        args = self.args
+        name = "__".join(re.sub(r"[^\w.-]", "_", str(x))[:80] for x in (args.env_id, args.exp_name, args.seed))
+        folder = Path(args.resume or args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}")
+        try:
+            for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
+                Path(folder).parent.mkdir(parents=True, exist_ok=True)
+                if args.resume or args.run_dir:
+                    folder.mkdir(exist_ok=True)
+                    break
+                with contextlib.suppress(FileExistsError):  # another run began in the same second
+                    Path(f"{folder}{suffix}").mkdir()
+                    folder = Path(f"{folder}{suffix}")
+                    break
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"{folder} is in use by a live run; stop that one first.") from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {folder}: {error.strerror}; choose another --run-dir.") from None
+        taken = any((folder / file).exists() for file in ("args.json", "metrics.csv", "checkpoints"))
+        require(args.resume or not taken, f"{folder} holds a run already; use --resume, or another --run-dir.")
+        return folder
+
+    def restore(self) -> dict[str, Any]:
+        if not (files := checkpoint_files(self.dir)):
+            return {}  # it was interrupted before its first checkpoint
+        checkpoint = first_intact(files.values())
+        self.state, meta = checkpoint.restore(self.state), checkpoint.meta
+        self.step = self.saved_step = meta["step"]
+        self.evaluations = [(step, score) for step, score in meta["evaluations"]]
+        self.saved_evaluations = len(self.evaluations)
+        for step, file in files.items():
+            if step > self.step:
+                file.replace(file.with_suffix(".damaged"))
+        return meta
+
+    def write_settings(self) -> str:
+        """Writes what the run is made of, `args.json` last, which marks a run. Returns the run's id."""
+        copy, source = self.dir / f"{self.script.name}.txt", self.script.read_bytes()
+        if self.args.resume and copy.exists() and copy.read_bytes() != source:
+            print(f"warning: {self.script.name} has changed since it was copied to {copy}.", file=sys.stderr)
+        else:
+            write_atomically(copy, source)
+        if not self.args.resume:
+            versions = {"python": sys.version.split()[0]}
+            for package in ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "gymnax"):
+                with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                    versions[package] = importlib.metadata.version(package)
+            info = {"format": FORMAT, "script": self.script.stem, "id": uuid.uuid4().hex, "versions": versions}
+            write_atomically(self.dir / "run.json", json.dumps(info, indent=2).encode())
+        write_atomically(self.dir / "args.json", json.dumps(vars(self.args), indent=2, default=plain).encode())
+        return read_json(self.dir / "run.json")["id"]
+
+    @property
+    def finished(self) -> str:
+        """Why training is over, or "" if it is not."""
+        args, scores = self.args, [score for _, score in self.evaluations]
+        if scores and args.target_return is not None and scores[-1] >= args.target_return:
+            return f"stopped early at step {self.step:,}: evaluation reached --target-return {args.target_return:g}"
+        if scores and args.patience and len(scores) - 1 - int(np.argmax(scores)) >= args.patience:
+            return f"stopped early at step {self.step:,}: no better evaluation within --patience {args.patience}"
+        if self.step >= args.total_timesteps:
+            return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
+        return ""
+
+    def interval_passed(self, since: int, every: int) -> bool:
+        return every > 0 and self.step // every > since // every
+
+    @property
+    def evaluation_due(self) -> bool:
+        if not self.args.eval_episodes or self.signal:
+            return False
+        if not self.evaluations:
+            return True
+        last = self.evaluations[-1][0]
+        return last < self.step and (bool(self.finished) or self.interval_passed(last, self.args.eval_every))
+
+    @property
+    def best_step(self) -> int | None:
+        return max(self.evaluations, key=lambda e: e[1])[0] if self.evaluations else None
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return self.best_step == self.step or self.interval_passed(self.saved_step, self.args.checkpoint_every)
+
+    @property
+    def result(self) -> Result:
+        return Result(self.dir, self.step, [score for _, score in self.evaluations])
+
+    def log_cycle(self, steps: int, scalars: Mapping[str, Any], episodes: Iterable[Mapping[str, float]] = ()) -> None:
+        """Counts `steps` more env steps. Raises first if a loss is not finite."""
+        row = {tag: float(value) for tag, value in scalars.items()}
+        for tag, value in row.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                raise FloatingPointError(
+                    f"{tag} is {value} at step {self.step + steps}; the checkpoints before it are kept. Look "
+                    "for NaN or inf in the env's observations and rewards, or lower --learning-rate."
+                )
+            if tag.startswith("time/") and self.step > self.first_step:  # the first cycle compiles
+                self.waits[tag] += value
+        self.step += steps
+        ended = defaultdict(list)
+        for tag, value in (item for episode in episodes for item in episode.items()):
+            ended[tag].append(value)
+        row |= {tag: math.fsum(values) / len(values) for tag, values in ended.items()}
+        row["charts/SPS"] = (self.step - self.first_step) / (time.monotonic() - self.entered)
+        self.recent_return = row.get("charts/episodic_return", self.recent_return)
+        self.log(row)
+        self.show_progress(row["charts/SPS"])
+
+    def log_evaluation(self, scores: Mapping[str, float]) -> None:
+        if not self.signal:  # which cuts an evaluation short
+            self.log({tag: float(value) for tag, value in scores.items()})
+            self.evaluations.append((self.step, float(scores["eval/return"])))
+            self.say(f"step {self.step:,}: eval/return {scores['eval/return']:.6g}")
+
+    def log(self, scalars: Mapping[str, float]) -> None:
+        try:
+            self.logs.write(self.step, time.monotonic() - self.began, scalars)
+        except OSError as error:
+            raise SaveError(f"cannot write to {self.dir}: {error.strerror}. Make room, then use --resume.") from None
+
+    def show_progress(self, speed: float) -> None:
+        """A bar on a terminal; elsewhere a plain line now and then."""
+        terminal, total = sys.stdout.isatty(), max(self.args.total_timesteps, self.step)
+        if time.monotonic() - self.shown >= (0.2 if terminal else 15) or self.step == total:
+            self.shown = time.monotonic()
+            score = "-" if math.isnan(self.recent_return) else f"{self.recent_return:.1f}"
+            left = tqdm.format_interval((total - self.step) / speed)
+            line = f"step {self.step:,}/{total:,}  return {score}  {speed:,.0f} steps/s  {left} left"
+            if terminal:
+                width = shutil.get_terminal_size().columns - 1
+                line = "\r" + tqdm.format_meter(self.step, total, 0, width, bar_format="{percentage:3.0f}%|{bar}| " + line)
+            print(line, end="" if terminal else "\n", flush=True)
+
+    def say(self, message: str) -> None:
+        """Prints a line without garbling the progress bar."""
+        print("\r\033[K" * sys.stdout.isatty() + message, flush=True)
+
+    def save(self, state: Any) -> None:
+        """Writes a checkpoint, unless this very one exists, and drops all but the latest few and the best."""
+        if (self.step, len(self.evaluations)) == (self.saved_step, self.saved_evaluations):
+            return
+        arrays = jax.device_get(named_leaves(state))
+        meta = {"format": FORMAT, "step": self.step, "seconds": time.monotonic() - self.began}
+        meta |= {"rows": self.logs.rows, "evaluations": self.evaluations, "arrays": sorted(arrays)}
+        meta |= {"args": vars(self.args), "spaces": dataclasses.asdict(self.spaces)}
+        np.savez(buffer := io.BytesIO(), meta=json.dumps(meta, default=plain).encode(), **arrays)
+        os.fsync(self.logs.csv.fileno())
+        (self.dir / "checkpoints").mkdir(exist_ok=True)
+        write_atomically(self.dir / f"checkpoints/step_{self.step:012d}.npz", buffer.getvalue())
+        self.saved_step, self.saved_evaluations = self.step, len(self.evaluations)
+        for step, file in list(checkpoint_files(self.dir).items())[KEPT_CHECKPOINTS:]:
+            if step != self.best_step:
+                file.unlink()
+
+
+def plain(value: Any) -> Any:
+    """For JSON: the NumPy numbers and paths that a sweep may put in `Args`."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)

@@ -30,6 +30,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -63,7 +64,6 @@ class Args:
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[int, ...] = (64, 64)  # of the torso on vectors
-    bfloat16: bool = AUTO  # multiply the pixel torso in bfloat16, summing in float32; on for CPUs with AMX
 
     policy_lag: int = AUTO  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
@@ -102,7 +102,7 @@ DEFAULTS: utils.Defaults = {
     "norm_obs":         (False,      True,       True),
     "norm_reward":      (False,      True,       True),
     "shared_torso":     (True,       False,      False),
-    "policy_lag":       (0,          0,          0),
+    "policy_lag":       (1,          0,          0),
     "checkpoint_every": (100_000,    100_000,    100_000),
     "eval_every":       (1_000_000,  125_000,    200_000),
 }
@@ -114,13 +114,13 @@ ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability"
 
 
 class Categorical(NamedTuple):
-    logits: Array  # [B, A]
+    logits: Array  # [B, A]; an action is an index, [B, 1]
 
     def sample(self, gumbel_noise: Array) -> Array:
-        return jnp.argmax(self.logits + gumbel_noise, axis=-1)
+        return jnp.argmax(self.logits + gumbel_noise, axis=-1, keepdims=True)
 
     def log_prob(self, action: Array) -> Array:
-        chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=bool)
+        chosen = action == jnp.arange(self.logits.shape[-1])
         return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
 
     def entropy(self) -> Array:
@@ -147,53 +147,39 @@ def dense(features: int, gain: float = math.sqrt(2), name: str | None = None) ->
     return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain), name=name)
 
 
-class ActorCritic(nn.Module):
-    num_actions: int
-    discrete: bool
-    shared_torso: bool
+class Torso(nn.Module):
     hidden_sizes: tuple[int, ...]
-    dtype: Any  # of the pixel torso's products
 
     @nn.compact
-    def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
-        """The action distribution and the value [B] of preprocessed observations."""
-        features = self.torso(x)
-        head = dense(self.num_actions, 0.01, "policy")(features)
-        value = dense(1, 1.0, "value")(features if self.shared_torso else self.torso(x))[:, 0]
-        if self.discrete:
-            return Categorical(head), value
-        return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
-
-    def torso(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         if x.ndim == 2:
             for size in self.hidden_sizes:
                 x = nn.tanh(dense(size)(x))
             return x
         # The Nature CNN. A 2x2 convolution over s x s blocks is a 2s x 2s convolution with stride s.
-        x = nn.relu(Conv(32, 2, self.dtype)(x))  # 8x8, stride 4: `preprocess` made the blocks
-        x = nn.relu(Conv(64, 2, self.dtype)(space_to_depth(x, 2)))  # 4x4, stride 2
-        x = nn.relu(Conv(64, 3, self.dtype)(x))
-        return nn.relu(Conv(512, 1, self.dtype)(x.reshape(len(x), 1, 1, -1)))[:, 0, 0]  # dense
+        x = nn.relu(conv(32, 2)(x / 255))  # 8x8, stride 4: `preprocess` made the blocks
+        x = nn.relu(conv(64, 2)(space_to_depth(x, 2)))  # 4x4, stride 2
+        x = nn.relu(conv(64, 3)(x)).reshape(len(x), -1)
+        # Stored [out, in], the large kernel is multiplied where it lies, which halves its cost in acting.
+        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), (512, x.shape[1]))
+        return nn.relu(jnp.inner(kernel, x).T + self.param("bias", nn.initializers.zeros, (512,)))
 
 
-class Conv(nn.Module):
-    """A convolution of [B, H, W, C] with stride 1 and no padding. uint8 input is scaled to [0, 1]."""
-
-    features: int
-    size: int
-    dtype: Any
+class ActorCritic(nn.Module):
+    num_actions: int
+    discrete: bool
+    shared_torso: bool
+    hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        if x.dtype == jnp.uint8:
-            kernel = kernel / 255
-        if jax.default_backend() == "cpu":
-            return conv_as_matmul(x, kernel, self.dtype) + bias
-        x, kernel = x.astype(self.dtype), kernel.astype(self.dtype)
-        return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC")) + bias
+    def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
+        """The action distribution and the value [B] of preprocessed observations."""
+        features = Torso(self.hidden_sizes)(x)
+        head = dense(self.num_actions, 0.01, "policy")(features)
+        value = dense(1, 1.0, "value")(features if self.shared_torso else Torso(self.hidden_sizes)(x))[:, 0]
+        if self.discrete:
+            return Categorical(head), value
+        return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
 
 
 def space_to_depth(x: Array, block: int) -> Array:
@@ -203,33 +189,27 @@ def space_to_depth(x: Array, block: int) -> Array:
     return x.swapaxes(2, 3).reshape(len(x), height, width, -1)
 
 
-def conv_as_matmul(x: Array, kernel: Array, dtype: Any) -> Array:
-    """On a CPU, XLA's convolution is several times slower than this, and a hundred times inside `scan`."""
-    size, features = len(kernel), kernel.shape[-1]
-    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    shifts = [x[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
-    patches = jnp.concatenate(shifts, axis=-1).reshape(len(x) * height * width, -1).astype(jnp.float32)
-    return matmul(patches, kernel.reshape(-1, features), dtype).reshape(len(x), height, width, features)
+def conv(features: int, size: int) -> nn.Conv:
+    """A convolution with stride 1 and no padding."""
+    product = (lambda x, kernel, *_, **__: convolve(x, kernel)) if jax.default_backend() == "cpu" else None
+    init = nn.initializers.orthogonal(math.sqrt(2))
+    return nn.Conv(features, (size, size), padding="VALID", kernel_init=init, conv_general_dilated=product)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def matmul(x: Array, w: Array, dtype: Any) -> Array:
-    """x @ w with operands in `dtype`, and a gradient that stays on the CPU's fast kernels."""
-    return jnp.dot(x.astype(dtype), w.astype(dtype), preferred_element_type=jnp.float32)
+@jax.custom_vjp
+def convolve(x: Array, kernel: Array) -> Array:
+    """On a CPU, JAX's own gradient of this is 100 times slower inside `scan`: only this layout is fast."""
+    return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def matmul_gradient(dtype: Any, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    def transposed(a: Array) -> Array:  # in memory: folded into the product, it would halve its speed
-        return lax.optimization_barrier(a.astype(dtype).T.ravel()).reshape(a.shape[::-1])
-
-    x, w = inputs
-    dx = jnp.einsum("no,io->ni", dy.astype(dtype), w.astype(dtype), preferred_element_type=jnp.float32)
-    if len(x) <= w.shape[1]:
-        return dx, matmul(transposed(x), dy, dtype)
-    return dx, lax.optimization_barrier(matmul(transposed(dy), x, dtype)).T  # the cheaper side to move
+def convolve_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    margin = (len(kernel) - 1,) * 2
+    dx = convolve(jnp.pad(dy, [(0, 0), margin, margin, (0, 0)]), kernel[::-1, ::-1].swapaxes(2, 3))
+    return dx, convolve(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
 
 
-matmul.defvjp(lambda x, w, dtype: (matmul(x, w, dtype), (x, w)), matmul_gradient)
+convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), convolve_gradient)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -344,11 +324,24 @@ def ppo_loss(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def act(network: ActorCritic, policy: Policy, obs: Any, noise: Any) -> tuple[Array, Array, Array]:
-    """The action, its log-probability and the value, for a batch of raw observations."""
+def act(network: ActorCritic, policy: Policy, obs: Any, noise: Any) -> Array:
+    """[B, 2 + A]: value, log-probability and action side by side, as each array fetched costs time."""
     dist, value = network.apply(policy.params, preprocess(obs, policy.obs_moments))
     action = dist.sample(noise)
-    return action, dist.log_prob(action), value
+    return jnp.column_stack([value, dist.log_prob(action), action])
+
+
+def bind(network: ActorCritic, policy: Policy) -> Callable[[Any, Any], Array]:
+    """`act` for one policy. A call costs microseconds per array passed, so small arrays go as one."""
+    if optax.tree.size(policy) > 100_000:
+        return functools.partial(act, network, policy)
+    flat, unravel = ravel_pytree(policy)
+    return functools.partial(act_on_flat(network, unravel), flat)
+
+
+@functools.lru_cache(maxsize=8)
+def act_on_flat(network: ActorCritic, unravel: Callable[[Array], Policy]) -> Callable[..., Array]:
+    return jax.jit(lambda flat, obs, noise: act(network, unravel(flat), obs, noise))
 
 
 def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: utils.Spaces) -> np.ndarray:
@@ -380,7 +373,7 @@ class Actor(threading.Thread):
     def run(self) -> None:
         try:
             with contextlib.closing(utils.Envs(self.args, self.seeds)) as envs:
-                self.obs, self.return_so_far = envs.reset(), np.zeros(len(self.seeds), np.float32)
+                self.obs, self.carried_return = envs.reset(), np.zeros(len(self.seeds))
                 idle_since = time.perf_counter()
                 while (policy := self.policies.get()) is not None:
                     waited = time.perf_counter() - idle_since
@@ -393,31 +386,39 @@ class Actor(threading.Thread):
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
         noise = draw_noise(self.rngs, self.args.num_steps, envs.spaces)
-        rows, final_values = [], {}
+        bound_act, rows = bind(self.network, policy), []
         for t in range(self.args.num_steps):
             if self.stopping:
                 raise InterruptedError
-            action, log_prob, value = map(np.asarray, act(self.network, policy, self.obs, noise[t]))
-            step = envs.step(action)
-            if step.truncated.any():
-                final_values[t] = act(self.network, policy, step.final_obs, noise[t])[2]
-            so_far = self.args.gamma * self.return_so_far + step.reward
-            rows.append(Rollout(self.obs, action, log_prob, value, value, *step[2:], so_far))
-            self.obs, self.return_so_far = step.obs, np.where(step.terminated | step.truncated, 0, so_far)
+            output = np.asarray(bound_act(self.obs, noise[t]))
+            step = envs.step(output[:, 2:])
+            rows.append((step.final_obs, self.obs, output, step.reward, step.terminated, step.truncated))
+            self.obs = step.obs
+        final_obs, *columns = zip(*rows)
+        obs, output, reward, terminated, truncated = map(np.array, columns)
+        value, log_prob, action = output[..., 0], output[..., 1], output[..., 2:]
 
-        rollout = Rollout(*map(np.array, zip(*rows)))
-        last_value = act(self.network, policy, self.obs, noise[0])[2]
-        next_value = np.vstack([rollout.value[1:], last_value])
-        for t, final_value in final_values.items():
-            next_value[t] = np.where(rollout.truncated[t], final_value, next_value[t])
-        return rollout._replace(next_value=next_value)
+        def value_of(obs: np.ndarray) -> np.ndarray:
+            return np.asarray(bound_act(obs, noise[0]))[:, 0]
+
+        next_value = np.vstack([value[1:], value_of(self.obs)])
+        for t in np.flatnonzero(truncated.any(axis=1)):
+            next_value[t] = np.where(truncated[t], value_of(final_obs[t]), next_value[t])
+
+        so_far = reward.copy()
+        for t, decay in enumerate(np.where(terminated | truncated, 0, self.args.gamma)):
+            so_far[t] += self.carried_return
+            self.carried_return = decay * so_far[t]
+        return Rollout(obs, action, log_prob, value, next_value, reward, terminated, truncated, so_far)
 
 
 @contextlib.contextmanager
 def start_actors(args: Args, network: ActorCritic, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
     size = args.num_envs // len(homes)
-    actors = [Actor(args, network, home, range(i * size, (i + 1) * size), start) for i, home in enumerate(homes)]
+    actors = [
+        Actor(args, network, home, range(i * size, (i + 1) * size), start) for i, home in enumerate(homes)
+    ]
     for actor in actors:
         actor.start()
     try:
@@ -454,13 +455,14 @@ class LearnerState(NamedTuple):
 
 
 def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    dtype = jnp.bfloat16 if args.bfloat16 else jnp.float32
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, tuple(args.hidden_sizes), dtype)
+    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, tuple(args.hidden_sizes))
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
     """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=1e-5)))
+    return optax.flatten(
+        optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=1e-5))
+    )
 
 
 def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> LearnerState:
@@ -470,7 +472,9 @@ def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> Learne
     network_key, key = jax.random.split(key)
     params = network.init(network_key, preprocess(obs, None))
     policy = Policy(params, no_samples(obs.shape[1:]) if args.norm_obs else None)
-    return LearnerState(policy, make_optimizer(args).init(params), no_samples(()) if args.norm_reward else None, key)
+    return LearnerState(
+        policy, make_optimizer(args).init(params), no_samples(()) if args.norm_reward else None, key
+    )
 
 
 def shuffle(key: Array, args: Args) -> Array:
@@ -489,39 +493,29 @@ def shuffle(key: Array, args: Args) -> Array:
     return order.reshape(len(keys), updates, -1).swapaxes(0, 1).reshape(updates, -1)
 
 
-def mean_over_chunks(f: Callable[[Batch], Any], batch: Batch, limit: int) -> Any:
-    """f(batch) for an f that is a mean over rows, taken `limit` rows at a time to stay in the CPU's cache."""
-    rows = len(batch.obs)
-    size = max(n for n in range(1, limit + 1) if rows % n == 0)
-    chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch)
-    zeros = optax.tree.zeros_like(jax.eval_shape(f, batch))
-    total, _ = lax.scan(lambda total, chunk: (optax.tree.add(total, f(chunk)), None), zeros, chunks)
-    return optax.tree.scale(size / rows, total)
-
-
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, dict[str, Array]]:
     """One gradient step on a minibatch, of which each device has a share."""
 
-    def gradient(batch: Batch) -> Any:
-        loss = lambda params: ppo_loss(*network.apply(params, batch.obs), batch, args)  # noqa: E731
-        return jax.grad(loss, has_aux=True)(state.policy.params)
+    def loss(params: Any) -> tuple[Array, dict[str, Array]]:
+        return ppo_loss(*network.apply(params, batch.obs), batch, args)
 
     if args.norm_adv:
         batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
-    if batch.obs.ndim > 2 and jax.default_backend() == "cpu":
-        grads, metrics = mean_over_chunks(gradient, batch, 64 if args.bfloat16 else 32)
-    else:
-        grads, metrics = gradient(batch)
-    grads, metrics = lax.pmean((grads, metrics), "learner")
+    grads, metrics = lax.pmean(jax.grad(loss, has_aux=True)(state.policy.params), "learner")
     direction, opt_state = make_optimizer(args).update(grads, state.opt_state)
     params = optax.tree.add_scale(state.policy.params, -learning_rate, direction)
     return state._replace(policy=state.policy._replace(params=params), opt_state=opt_state), metrics
 
 
 def learn(
-    args: Args, network: ActorCritic, state: LearnerState, rollout: Rollout, seen: Moments | None, progress: Array
+    args: Args,
+    network: ActorCritic,
+    state: LearnerState,
+    rollout: Rollout,
+    seen: Moments | None,
+    progress: Array,
 ) -> tuple[LearnerState, dict[str, Array]]:
     """One cycle's updates, on one device's envs. `seen` are the moments that the actors normalised by."""
 
@@ -537,7 +531,9 @@ def learn(
         state = state._replace(return_moments=moments)
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, advantage + rollout.value)
+    steps = Batch(
+        rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, advantage + rollout.value
+    )
     steps = jax.tree.map(flatten, steps)
     steps = steps._replace(obs=preprocess(steps.obs, seen))
     learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
@@ -589,14 +585,17 @@ def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run
         run.save(state)
 
 
-def bottleneck(args: Args, actors_waited: float, learner_waited: float) -> str:
+def bottleneck(args: Args, run: utils.Run) -> str:
     """One line on which side limited the run, and what to try."""
+    actors_waited, learner_waited = (
+        np.median(run.waits[f"time/{side}_wait"]) for side in ("actor", "learner")
+    )
     if actors_waited > learner_waited:
         side, cures = "the learner", ["more --learner-device-ids", "fewer --update-epochs"]
     else:
         side, cures = "the actors", ["more --num-envs", "more --num-actor-threads"]
     cures = ["--policy-lag 1", cures[0]] if args.policy_lag == 0 else cures
-    waits = f"actors waited {actors_waited:.1f} s, the learner {learner_waited:.1f} s"
+    waits = f"each cycle, actors waited {actors_waited:.3f} s and the learner {learner_waited:.3f} s"
     return f"limited by {side} ({waits}): try {' or '.join(cures)}"
 
 
@@ -621,13 +620,11 @@ def evaluate(
                 video.add(envs.render())
             if t % 100 == 0:
                 noise = draw_noise(rngs, 100, envs.spaces)
-            action = np.asarray(act(network, policy, obs, noise[t % 100])[0])
+            action = np.asarray(act(network, policy, obs, noise[t % 100]))[:, 2:]
             obs = obs.copy()  # JAX may still hold the old buffer
             obs[envs.ids] = envs.step(action[envs.ids]).obs
             envs.retire_finished()
-        for row in range(len(envs.ids)):  # cut off by --eval-max-steps
-            envs.end_episode(row, {})
-    return {f"eval/{k}": np.mean([e[f"charts/episodic_{k}"] for e in envs.episodes]) for k in ("return", "length")}
+    return envs.scores()
 
 
 class SavedPolicy:
@@ -644,8 +641,8 @@ class SavedPolicy:
 
     def __call__(self, obs: Any) -> Any:
         noise = draw_noise([self.rng], 1, self.spaces)[0] * (not self.deterministic)
-        action = act(self.network, self.policy, self.spaces.observe(obs), noise)[0]
-        action = self.spaces.env_actions(np.asarray(action))[0]
+        output = act(self.network, self.policy, self.spaces.observe(obs), noise)
+        action = self.spaces.env_actions(np.asarray(output)[:, 2:])[0]
         return int(action) if self.spaces.discrete else action
 
     def reset(self) -> None:
@@ -672,12 +669,16 @@ def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
     devices = jax.local_devices()
     for i in ids:
         found = f"JAX has {len(devices)} {devices[0].platform} device(s) here"
-        utils.require(0 <= i < len(devices), f"there is no device {i}: {found}; give ids from 0 to {len(devices) - 1}.")
+        utils.require(
+            0 <= i < len(devices), f"there is no device {i}: {found}; give ids from 0 to {len(devices) - 1}."
+        )
     return [[devices[i] for i in id_list] for id_list in id_lists]
 
 
 def check(args: Args, spaces: utils.Spaces) -> None:
-    utils.require_range(args, "total_timesteps num_envs num_steps update_epochs num_minibatches hidden_sizes", 1)
+    utils.require_range(
+        args, "total_timesteps num_envs num_steps update_epochs num_minibatches hidden_sizes", 1
+    )
     utils.require_range(args, "num_actor_threads eval_max_steps patience", 1)
     utils.require_range(args, "ent_coef vf_coef eval_episodes eval_every checkpoint_every", 0)
     utils.require_range(args, "learning_rate clip_coef max_grad_norm", 0, strict=True)
@@ -688,7 +689,9 @@ def check(args: Args, spaces: utils.Spaces) -> None:
     reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
     utils.require_multiple("num_envs", args.num_envs, math.lcm(threads, learners), reason)
     shares, steps = args.num_minibatches * learners, args.num_envs * args.num_steps
-    reason = f"for {args.num_envs} envs to fill --num-minibatches {args.num_minibatches} on {learners} device(s)"
+    reason = (
+        f"for {args.num_envs} envs to fill --num-minibatches {args.num_minibatches} on {learners} device(s)"
+    )
     utils.require_multiple("num_steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
     utils.require(
         steps > args.num_minibatches or not args.norm_adv,
@@ -707,11 +710,11 @@ def main(args: Args) -> utils.Result:
     actor_devices, learner_devices = find_devices(args.actor_device_ids, args.learner_device_ids)
     spaces = utils.resolve_env(args, ATARI)
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
-    if args.bfloat16 is AUTO:
-        args.bfloat16 = spaces.pixels and utils.cpu_has_bfloat16()
     check(args, spaces)
     network = make_network(args, spaces)
-    state = jax.jit(functools.partial(init_state, args, network))(spaces.blank_obs, jax.random.PRNGKey(args.seed))
+    state = jax.jit(functools.partial(init_state, args, network))(
+        spaces.blank_obs, jax.random.PRNGKey(args.seed)
+    )
 
     if args.evaluate:
         checkpoint = utils.load_checkpoint(args.evaluate, __file__, args.best)
@@ -720,13 +723,13 @@ def main(args: Args) -> utils.Result:
 
     mesh = Mesh(learner_devices, ("learner",), axis_types=(AxisType.Auto,))
     with utils.Run(args, __file__, state, spaces) as run:
-        print(f"{args.env_id} ({args.env_backend}, {spaces.kind}{', bfloat16 products' * args.bfloat16})")
+        print(f"{args.env_id} ({args.env_backend}, {spaces.kind})")
         print(f"actors: {args.num_envs} envs, {args.num_actor_threads} thread(s) on each of {actor_devices}")
         print(f"learner: {learner_devices}, policy lag {args.policy_lag}", flush=True)
         with start_actors(args, network, actor_devices, run.step) as actors:
             train(args, network, mesh, actors, run)
     if run.step > run.first_step:
-        print(bottleneck(args, run.waits["time/actor_wait"], run.waits["time/learner_wait"]))
+        print(bottleneck(args, run))
     return run.result
 
 

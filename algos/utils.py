@@ -28,7 +28,7 @@ import time
 import traceback
 import uuid
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
@@ -83,7 +83,9 @@ def require_range(args: Any, names: str, low: float, high: float = math.inf, str
 def require_multiple(name: str, value: int, divisor: int, reason: str) -> None:
     below = value // divisor * divisor
     nearest = " or ".join(str(n) for n in (below, below + divisor) if n)
-    require(value == below, f"{flag(name)} {value} must be a multiple of {divisor} ({reason}); try {nearest}.")
+    require(
+        value == below, f"{flag(name)} {value} must be a multiple of {divisor} ({reason}); try {nearest}."
+    )
 
 
 def require_memory(size: float, what: str, cure: str) -> None:
@@ -127,7 +129,11 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
             return None
         metavar, kind, parse = readers[info.type]
         return tyro.constructors.PrimitiveConstructorSpec(
-            1, metavar, lambda words: parse(words[0]), lambda x: isinstance(x, kind), lambda x: [json.dumps(x)]
+            1,
+            metavar,
+            lambda words: parse(words[0]),
+            lambda x: isinstance(x, kind),
+            lambda x: [json.dumps(x)],
         )
 
     shown = []  # --help shows an AUTO flag with its row of the table
@@ -164,21 +170,24 @@ def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn
 
 
 def tune_process() -> None:
-    """Process-wide settings that make JAX faster on a CPU. Call it before the first JAX operation."""
+    """Process-wide settings that make JAX faster, most of all on a CPU. Call it before the first JAX operation."""
     # Run a call in the thread that made it: a hand-over costs more than a small policy does.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if not jax.config.jax_compilation_cache_dir:  # a second run of a command then compiles nothing
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cleanpod")
+        with contextlib.suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # XLA's default library for convolutions runs at half the speed of its other one.
+    if "ynn_fusion_type" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution {flags}"
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # XLA frees its large buffers after each call. Have malloc keep them, or every call faults
         # all their pages in again.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**30), (mmap_max, 0), (arena_max, 1)):
             libc.mallopt(option, value)
-
-
-def cpu_has_bfloat16() -> bool:
-    """Whether JAX runs on a CPU with matrix units for bfloat16 (Intel's AMX)."""
-    info = Path("/proc/cpuinfo")
-    return jax.default_backend() == "cpu" and info.exists() and "amx_bf16" in info.read_text()
 
 
 # ----------------------------------------------------------------------------------------------- Envs
@@ -224,18 +233,24 @@ class Spaces:
             bounded = np.maximum(abs(self.low), abs(self.high)) < np.float64(1e30)
             low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
             self.centre, self.scale = (high + low) / 2, (high - low) / 2
-        blanks = [encode(p, np.full(p["shape"], p.get("start", 0), np.uint8 if self.pixels else int), 1) for p in self.parts]
+        blanks = [
+            encode(p, np.full(p["shape"], p.get("start", 0), np.uint8 if self.pixels else int), 1)
+            for p in self.parts
+        ]
         self.blank_obs = np.concatenate(blanks, axis=1)  # a batch of one, for its shape and dtype
+        self.as_is = self.parts[0].keys() == {"path", "shape"} and not self.parts[0]["path"]  # a plain vector
 
     def observe(self, raw: Any, count: int = 1) -> np.ndarray:
         """One raw observation, or a batch of `count`, as a new array [count, ...]."""
+        if self.as_is:
+            return np.array(raw, self.blank_obs.dtype).reshape(count, *self.blank_obs.shape[1:])
         arrays = [encode(p, functools.reduce(lambda x, k: x[k], p["path"], raw), count) for p in self.parts]
         return np.concatenate(arrays, axis=1)
 
     def env_actions(self, actions: np.ndarray) -> np.ndarray:
         """A batch of the network's actions as ones that the env accepts."""
         if self.discrete:
-            return actions + self.action["start"]
+            return actions[:, 0].astype(np.int32) + self.action["start"]
         scaled = self.centre + self.scale * actions.reshape(-1, *self.low.shape)
         return np.clip(scaled, self.low, self.high).astype(self.low.dtype)
 
@@ -258,7 +273,9 @@ def describe(space: Any, path: list[str | int]) -> list[dict[str, Any]]:
         shape, low, high = space.shape, float(space.low.min()), float(space.high.max())
         channels_last = len(shape) > 2 and shape[-1] < shape[-3]
         height, width = shape[-3:-1] if channels_last else shape[-2:]
-        if min(height, width) >= 16 and (space.dtype == np.uint8 or (low, high) in ((0, 1), (0, 255), (-1, 1))):
+        if min(height, width) >= 16 and (
+            space.dtype == np.uint8 or (low, high) in ((0, 1), (0, 255), (-1, 1))
+        ):
             return [part | {"image": [height, width], "channels_last": channels_last, "range": [low, high]}]
     return [part]
 
@@ -374,7 +391,9 @@ def require_rendering(args: Any) -> None:
     problem = ""
     if args.env_backend == "envpool":  # in a process of its own: without OpenGL, MuJoCo exits outright
         code = "import envpool,sys; e=envpool.make(sys.argv[1],'gymnasium',render_mode='rgb_array'); e.reset(); e.render()"
-        probe = subprocess.run([sys.executable, "-P", "-c", code, args.env_id], capture_output=True, text=True)
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", code, args.env_id], capture_output=True, text=True
+        )
         if probe.returncode:
             problem = (probe.stderr.strip() or "it needs OpenGL").splitlines()[-1]
     else:
@@ -399,20 +418,29 @@ class Envs:
         self.envs: list[gym.Env] = []
         if args.env_backend == "envpool":
             envpool = import_envpool()
-            options = {"num_envs": len(seeds), "seed": self.seeds, "render_mode": "rgb_array" if render else None}
+            options = {
+                "num_envs": len(seeds),
+                "seed": self.seeds,
+                "render_mode": "rgb_array" if render else None,
+            }
             if "classic_control" in type(envpool.make_spec(args.env_id)).__mro__[1].__module__:
                 options["num_threads"] = 1  # waking a second thread takes longer than these envs' steps
             self.pool = envpool.make(args.env_id, "gymnasium", **(options | args.env_kwargs))
-            self.atari = "episodic_life" in self.pool.config
+            self.atari, self.keys = "episodic_life" in self.pool.config, self.pool._state_keys
+            self.action_dtype = self.pool.spec.action_array_spec["action"].dtype
         else:
-            self.envs = [make_gymnasium_env(args.env_id, args.env_kwargs, render and i == 0) for i in self.ids]
+            self.envs = [
+                make_gymnasium_env(args.env_id, args.env_kwargs, render and i == 0) for i in self.ids
+            ]
         first = self.envs[0] if self.envs else self.pool
         self.spaces = Spaces.of(first.observation_space, first.action_space)
         self.fps = first.metadata.get("render_fps") or 30
 
     def reset(self) -> np.ndarray:
         if self.envs:
-            return np.concatenate([self.spaces.observe(e.reset(seed=s)[0]) for e, s in zip(self.envs, self.seeds)])
+            return np.concatenate(
+                [self.spaces.observe(e.reset(seed=s)[0]) for e, s in zip(self.envs, self.seeds)]
+            )
         return self.spaces.observe(self.pool.reset()[0], len(self.ids))
 
     def step(self, actions: np.ndarray) -> Step:
@@ -420,19 +448,26 @@ class Envs:
         return self.step_gymnasium(actions) if self.envs else self.step_envpool(actions)
 
     def step_envpool(self, actions: np.ndarray) -> Step:
-        raw, reward, terminated, truncated, info = self.pool.step(actions, self.ids)
-        obs = final_obs = self.spaces.observe(raw, len(actions))
-        self.returns += info["reward"] if self.atari else reward
+        final_obs, out = self.exchange(actions, self.ids)
+        obs, done, truncated = final_obs, out["done"], out["trunc"]
+        self.returns += out["info:reward" if self.atari else "reward"]
         self.lengths += 1
-        (ended,) = (terminated | truncated).nonzero()
+        (ended,) = done.nonzero()
         if len(ended):
             # The next step of an ended env is its reset. (`reset` would restart a game after a lost life.)
             obs = final_obs.copy()
-            obs[ended] = self.spaces.observe(self.pool.step(actions[ended], self.ids[ended])[0], len(ended))
+            obs[ended] = self.exchange(actions[ended], self.ids[ended])[0]
             for row in ended:
-                if not self.atari or info["terminated"][row] or truncated[row]:
+                if not self.atari or out["info:terminated"][row] or truncated[row]:
                     self.end_episode(row, {})
-        return Step(obs, final_obs, reward, terminated, truncated)
+        return Step(obs, final_obs, out["reward"], done > truncated, truncated)
+
+    def exchange(self, actions: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """`pool.step` without its Python layer, which takes longer than a small env does."""
+        self.pool._send([ids, ids, np.ascontiguousarray(actions, self.action_dtype)])
+        out = dict(zip(self.keys, arrays := self.pool._recv()))
+        raw = out["obs"] if "obs" in out else self.pool._to(arrays, False, True)[0]
+        return self.spaces.observe(raw, len(ids)), out
 
     def step_gymnasium(self, actions: np.ndarray) -> Step:
         rows = []
@@ -450,7 +485,9 @@ class Envs:
         return Step(*map(np.array, zip(*rows)))
 
     def end_episode(self, row: int, info: dict[str, Any]) -> None:
-        numbers = {k: v for k, v in info.items() if isinstance(v, int | float | np.integer | np.floating | np.bool_)}
+        numbers = {
+            k: v for k, v in info.items() if isinstance(v, int | float | np.integer | np.floating | np.bool_)
+        }
         episode = {"charts/episodic_return": self.returns[row], "charts/episodic_length": self.lengths[row]}
         self.episodes.append(episode | {f"env/{key}": float(value) for key, value in numbers.items()})
         self.returns[row] = self.lengths[row] = 0
@@ -460,6 +497,13 @@ class Envs:
         going = self.lengths > 0
         self.ids, self.returns, self.lengths = self.ids[going], self.returns[going], self.lengths[going]
         return going
+
+    def scores(self) -> dict[str, float]:
+        """Of an evaluation. Envs that were not retired count with what they have earned so far."""
+        returns = [*self.returns, *(episode["charts/episodic_return"] for episode in self.episodes)]
+        lengths = [*self.lengths, *(episode["charts/episodic_length"] for episode in self.episodes)]
+        columns = {"eval/return": returns, "eval/length": lengths, "eval/cut_off": [len(self.ids)]}
+        return {tag: float(np.mean(values)) for tag, values in columns.items()}
 
     def render(self) -> Any:
         """A picture of the first env."""
@@ -554,7 +598,10 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_info(folder: Path, script: str) -> dict[str, Any]:
     """`run.json`, once it is clear that this script can open the folder."""
     info = read_json(folder / "run.json")
-    require(info.get("format") == FORMAT, f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.")
+    require(
+        info.get("format") == FORMAT,
+        f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.",
+    )
     owner = info.get("script")
     require(owner == Path(script).stem, f"{folder} is a run of {owner}.py; open it with that script.")
     return info
@@ -576,7 +623,9 @@ def first_intact(files: Iterable[Path]) -> Checkpoint:
             return checkpoint
         except Exception as error:
             print(f"warning: {file} is damaged ({error}); trying the one before.", file=sys.stderr)
-    raise UsageError("the run has no such checkpoint that loads; restore one from a copy, or start a new run.")
+    raise UsageError(
+        "the run has no such checkpoint that loads; restore one from a copy, or start a new run."
+    )
 
 
 def load_checkpoint(folder: str | Path, script: str, best: bool = False) -> Checkpoint:
@@ -621,17 +670,20 @@ def with_saved_flags(args: T, script: str) -> T:
     require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
     require(new.run_dir or not new.auto_resume, "--auto-resume needs a fixed folder; add --run-dir DIR.")
     require(new.evaluate or not new.best, "--best picks the policy to play; add --evaluate DIR.")
+    require(new.eval_episodes or not new.evaluate, "--evaluate needs --eval-episodes of at least 1.")
     if new.auto_resume and Path(new.run_dir, "args.json").exists():
         new.resume = new.run_dir
     new.exp_name = Path(script).stem if new.exp_name is AUTO else new.exp_name
     if not (new.resume or new.evaluate):
         return new
     folder = Path(new.resume or new.evaluate)
-    require(Path(new.run_dir or folder) == folder, f"{modes[0]} works in the run's own folder; drop --run-dir.")
+    require(
+        Path(new.run_dir or folder) == folder, f"{modes[0]} works in the run's own folder; drop --run-dir."
+    )
     read_info(folder, script)
     saved = args_from(type(args), read_json(folder / "args.json"))
-    plain = vars(type(args)())  # in Python, a flag counts as given if it differs from its default
-    given = getattr(args, "given_flags", {k for k in plain if getattr(args, k) != plain[k]})
+    unset = vars(type(args)())  # in Python, a flag counts as given if it differs from its default
+    given = getattr(args, "given_flags", {k for k in unset if getattr(args, k) != unset[k]})
     require(
         "env_id" in given or safe_to_import(saved.env_id, folder),
         f"this run's env is made by the code in {saved.env_id!r}, which a folder may not run by itself; "
@@ -640,7 +692,7 @@ def with_saved_flags(args: T, script: str) -> T:
     new.env_kwargs = saved.env_kwargs | new.env_kwargs
     if new.evaluate:  # what the run did beside training is no part of playing its policy
         saved.capture_video, saved.eval_episodes = False, saved.eval_episodes or new.eval_episodes
-    return dataclasses.replace(saved, **{k: getattr(new, k) for k in given | (LAUNCH_FLAGS & plain.keys())})
+    return dataclasses.replace(saved, **{k: getattr(new, k) for k in given | (LAUNCH_FLAGS & unset.keys())})
 
 
 def report(args: Any, step: int, scores: Mapping[str, float]) -> Result:
@@ -663,7 +715,9 @@ class Logs:
         if path.exists():
             with path.open(newline="", encoding="utf-8-sig") as old:
                 rows = [row for row in itertools.islice(csv.reader(old), 1, keep + 1) if len(row) == 4]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([["step", "seconds", "tag", "value"], *rows])
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+            [["step", "seconds", "tag", "value"], *rows]
+        )
         write_atomically(path, text.getvalue().encode())
         self.rows, self.csv = len(rows), path.open("a", newline="", encoding="utf-8")
         for stale in folder.glob("events.out.tfevents.*.cleanpod"):
@@ -721,13 +775,14 @@ class Run:
         self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
         self.saved_evaluations = 0
         self.recent_return = math.nan
-        self.waits: dict[str, float] = defaultdict(float)
+        self.waits: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))  # the latest cycles'
         require(
             not args.track or importlib.util.find_spec("wandb"),
             "--track needs Weights & Biases; install it with: pip install wandb",
         )
         require(
-            args.eval_episodes or (args.target_return is None and not args.patience and not args.capture_video),
+            args.eval_episodes
+            or (args.target_return is None and not args.patience and not args.capture_video),
             "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes.",
         )
 
@@ -735,14 +790,16 @@ class Run:
         with contextlib.ExitStack() as stack:
             self.dir = self.claim_folder(stack)
             meta = self.restore() if self.args.resume else {}
-            self.first_step, self.entered = self.step, time.monotonic()
-            self.began, self.shown = self.entered - meta.get("seconds", 0), -math.inf
+            self.first_step, self.timed_from = self.step, (self.step, time.monotonic())
+            self.began, self.shown = time.monotonic() - meta.get("seconds", 0), -math.inf
             self.idle = bool(self.finished) and not self.evaluation_due
             if not self.idle:
                 run_id = self.write_settings()
                 self.logs = Logs(self.dir, self.args, run_id, meta.get("rows", 0))
                 stack.callback(self.logs.close)
-                print(f"{'resuming at step ' + format(self.step, ',') + ' in' if meta else 'run folder:'} {self.dir}")
+                print(
+                    f"{'resuming at step ' + format(self.step, ',') + ' in' if meta else 'run folder:'} {self.dir}"
+                )
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
@@ -764,25 +821,25 @@ class Run:
 
     def claim_folder(self, stack: contextlib.ExitStack) -> Path:
         args = self.args
-        name = "__".join(re.sub(r"[^\w.-]", "_", str(x))[:80] for x in (args.env_id, args.exp_name, args.seed))
+        name = "__".join(
+            re.sub(r"[^\w.-]", "_", str(x))[:80] for x in (args.env_id, args.exp_name, args.seed)
+        )
         folder = Path(args.resume or args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}")
         try:
-            for suffix in itertools.chain([""], (f"-{n}" for n in itertools.count(2))):
-                Path(folder).parent.mkdir(parents=True, exist_ok=True)
-                if args.resume or args.run_dir:
-                    folder.mkdir(exist_ok=True)
-                    break
-                with contextlib.suppress(FileExistsError):  # another run began in the same second
-                    Path(f"{folder}{suffix}").mkdir()
-                    folder = Path(f"{folder}{suffix}")
-                    break
+            if not (args.resume or args.run_dir):
+                folder = make_new_folder(folder)
+            folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         except filelock.Timeout:
             raise UsageError(f"{folder} is in use by a live run; stop that one first.") from None
         except OSError as error:
-            raise UsageError(f"cannot write to {folder}: {error.strerror}; choose another --run-dir.") from None
+            raise UsageError(
+                f"cannot write to {folder}: {error.strerror}; choose another --run-dir."
+            ) from None
         taken = any((folder / file).exists() for file in ("args.json", "metrics.csv", "checkpoints"))
-        require(args.resume or not taken, f"{folder} holds a run already; use --resume, or another --run-dir.")
+        require(
+            args.resume or not taken, f"{folder} holds a run already; use --resume, or another --run-dir."
+        )
         return folder
 
     def restore(self) -> dict[str, Any]:
@@ -810,9 +867,16 @@ class Run:
             for package in ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "gymnax"):
                 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                     versions[package] = importlib.metadata.version(package)
-            info = {"format": FORMAT, "script": self.script.stem, "id": uuid.uuid4().hex, "versions": versions}
+            info = {
+                "format": FORMAT,
+                "script": self.script.stem,
+                "id": uuid.uuid4().hex,
+                "versions": versions,
+            }
             write_atomically(self.dir / "run.json", json.dumps(info, indent=2).encode())
-        write_atomically(self.dir / "args.json", json.dumps(vars(self.args), indent=2, default=plain).encode())
+        write_atomically(
+            self.dir / "args.json", json.dumps(vars(self.args), indent=2, default=plain).encode()
+        )
         return read_json(self.dir / "run.json")["id"]
 
     @property
@@ -822,7 +886,9 @@ class Run:
         if scores and args.target_return is not None and scores[-1] >= args.target_return:
             return f"stopped early at step {self.step:,}: evaluation reached --target-return {args.target_return:g}"
         if scores and args.patience and len(scores) - 1 - int(np.argmax(scores)) >= args.patience:
-            return f"stopped early at step {self.step:,}: no better evaluation within --patience {args.patience}"
+            return (
+                f"stopped early at step {self.step:,}: no better evaluation within --patience {args.patience}"
+            )
         if self.step >= args.total_timesteps:
             return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
         return ""
@@ -845,13 +911,17 @@ class Run:
 
     @property
     def checkpoint_due(self) -> bool:
-        return self.best_step == self.step or self.interval_passed(self.saved_step, self.args.checkpoint_every)
+        return self.best_step == self.step or self.interval_passed(
+            self.saved_step, self.args.checkpoint_every
+        )
 
     @property
     def result(self) -> Result:
         return Result(self.dir, self.step, [score for _, score in self.evaluations])
 
-    def log_cycle(self, steps: int, scalars: Mapping[str, Any], episodes: Iterable[Mapping[str, float]] = ()) -> None:
+    def log_cycle(
+        self, steps: int, scalars: Mapping[str, Any], episodes: Iterable[Mapping[str, float]] = ()
+    ) -> None:
         """Counts `steps` more env steps. Raises first if a loss is not finite."""
         row = {tag: float(value) for tag, value in scalars.items()}
         for tag, value in row.items():
@@ -860,14 +930,16 @@ class Run:
                     f"{tag} is {value} at step {self.step + steps}; the checkpoints before it are kept. Look "
                     "for NaN or inf in the env's observations and rewards, or lower --learning-rate."
                 )
-            if tag.startswith("time/") and self.step > self.first_step:  # the first cycle compiles
-                self.waits[tag] += value
+            if tag.startswith("time/"):
+                self.waits[tag].append(value)
         self.step += steps
         ended = defaultdict(list)
         for tag, value in (item for episode in episodes for item in episode.items()):
             ended[tag].append(value)
         row |= {tag: math.fsum(values) / len(values) for tag, values in ended.items()}
-        row["charts/SPS"] = (self.step - self.first_step) / (time.monotonic() - self.entered)
+        row["charts/SPS"] = (self.step - self.timed_from[0]) / (time.monotonic() - self.timed_from[1])
+        if self.step - steps == self.first_step:  # the first cycle compiles, so it is no guide
+            self.timed_from = self.step, time.monotonic()
         self.recent_return = row.get("charts/episodic_return", self.recent_return)
         self.log(row)
         self.show_progress(row["charts/SPS"])
@@ -876,13 +948,16 @@ class Run:
         if not self.signal:  # which cuts an evaluation short
             self.log({tag: float(value) for tag, value in scores.items()})
             self.evaluations.append((self.step, float(scores["eval/return"])))
-            self.say(f"step {self.step:,}: eval/return {scores['eval/return']:.6g}")
+            cut = f" ({n:g} episodes cut off by --eval-max-steps)" if (n := scores["eval/cut_off"]) else ""
+            self.say(f"step {self.step:,}: eval/return {scores['eval/return']:.6g}{cut}")
 
     def log(self, scalars: Mapping[str, float]) -> None:
         try:
             self.logs.write(self.step, time.monotonic() - self.began, scalars)
         except OSError as error:
-            raise SaveError(f"cannot write to {self.dir}: {error.strerror}. Make room, then use --resume.") from None
+            raise SaveError(
+                f"cannot write to {self.dir}: {error.strerror}. Make room, then use --resume."
+            ) from None
 
     def show_progress(self, speed: float) -> None:
         """A bar on a terminal; elsewhere a plain line now and then."""
@@ -894,7 +969,9 @@ class Run:
             line = f"step {self.step:,}/{total:,}  return {score}  {speed:,.0f} steps/s  {left} left"
             if terminal:
                 width = shutil.get_terminal_size().columns - 1
-                line = "\r" + tqdm.format_meter(self.step, total, 0, width, bar_format="{percentage:3.0f}%|{bar}| " + line)
+                line = "\r" + tqdm.format_meter(
+                    self.step, total, 0, width, bar_format="{percentage:3.0f}%|{bar}| " + line
+                )
             print(line, end="" if terminal else "\n", flush=True)
 
     def say(self, message: str) -> None:
@@ -917,6 +994,17 @@ class Run:
         for step, file in list(checkpoint_files(self.dir).items())[KEPT_CHECKPOINTS:]:
             if step != self.best_step:
                 file.unlink()
+
+
+def make_new_folder(path: Path) -> Path:
+    """`path`, or `path-2` and so on if another run began in the same second."""
+    folder, number = path, 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            folder = path.with_name(f"{path.name}-{(number := number + 1)}")
 
 
 def plain(value: Any) -> Any:

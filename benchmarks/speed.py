@@ -1,0 +1,132 @@
+"""Runs our scripts and their peers in turn on the same work, and prints steps/s, start-up and memory.
+
+    python benchmarks/speed.py breakout cartpole --repeats 5
+
+Every side is a process of its own that writes a `metrics.csv`. Run nothing else meanwhile.
+"""
+
+import contextlib
+import csv
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import tyro
+
+ROOT = Path(__file__).resolve().parent.parent
+WARM_UP = 0.25  # the share of a run that its speed leaves out
+
+
+def ours(script: str, flags: str) -> list[str]:
+    quiet = ["--eval-episodes", "0", "--checkpoint-every", "0"]
+    return [sys.executable, str(ROOT / "algos" / f"{script}.py"), *flags.split(), *quiet]
+
+
+def peer(name: str, flags: str, python: str = sys.executable) -> list[str]:
+    return [python, str(ROOT / "benchmarks" / "peers.py"), name, *flags.split()]
+
+
+def cases() -> dict[str, dict[str, list[str]]]:
+    """Case -> side -> command. Ratios are to the first side."""
+    breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 10240"
+    cartpole = "--env-id CartPole-v1 --num-envs 4 --total-timesteps"
+    return {
+        "breakout": {
+            "Stable-Baselines3": peer("sb3_ppo", breakout),
+            "sebulba_ppo": ours("sebulba_ppo", breakout),
+            "sebulba_ppo, lag 0": ours("sebulba_ppo", f"{breakout} --policy-lag 0"),
+        },
+        "cartpole": {
+            "Stable-Baselines3": peer("sb3_ppo", f"{cartpole} 25600"),
+            "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
+            "sebulba_ppo, lag 1": ours("sebulba_ppo", f"{cartpole} 102400 --policy-lag 1"),
+        },
+    }
+
+
+class Measurement(NamedTuple):
+    speed: float  # steps/s
+    start_up: float  # seconds from launch to the end of the first cycle
+    peak_mb: float
+
+
+def cycle_ends(folder: Path) -> list[tuple[int, float]]:
+    """(step, seconds) of each logged cycle."""
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["tag"] == "charts/SPS"]
+        return [(int(row["step"]), float(row["seconds"])) for row in rows]
+    return []
+
+
+def steady_speed(ends: list[tuple[int, float]]) -> float:
+    """Leaves out the last cycle too: with a policy lag no acting runs beside it, which would flatter us."""
+    first = next(end for end in ends if end[0] >= WARM_UP * ends[-1][0])
+    return (ends[-2][0] - first[0]) / (ends[-2][1] - first[1])
+
+
+def measure(command: list[str], cache: Path) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+        folder, began, start_up, peak = Path(scratch, "run"), time.monotonic(), 0.0, 0
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+        process = psutil.Popen([*command, "--run-dir", str(folder)], stdout=output, stderr=output, env=env)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
+            if not start_up and cycle_ends(folder):
+                start_up = time.monotonic() - began
+            time.sleep(0.1)
+        if process.returncode:
+            output.seek(0)
+            sys.exit(
+                f"{output.read()}\n{subprocess.list2cmdline(command)} failed. Is the bench extra installed?"
+            )
+        return Measurement(steady_speed(cycle_ends(folder)), start_up or time.monotonic() - began, peak / 1e6)
+
+
+def report(results: dict[str, list[Measurement]]) -> str:
+    """A Markdown table of medians. A ratio is taken within each round, as a machine's speed drifts."""
+    lines = ["| side | steps/s | ratio (range) | first cycle, s | again, s | peak MB |", "| --- " * 6 + "|"]
+    baseline = next(iter(results.values()))
+    for side, runs in results.items():
+        ratios = [run.speed / base.speed for run, base in zip(runs, baseline)]
+        cells = [
+            side,
+            f"{statistics.median(run.speed for run in runs):,.0f}",
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+            f"{runs[0].start_up:.1f}",
+            f"{statistics.median(run.start_up for run in runs[1:]):.1f}" if runs[1:] else "-",
+            f"{max(run.peak_mb for run in runs):,.0f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main(names: tuple[str, ...] = (), /, repeats: int = 3) -> None:
+    """Compares speeds.
+
+    Args:
+        names: the cases to run; by default all
+        repeats: rounds; the first starts with an empty compilation cache
+    """
+    known = cases()
+    if set(names) - set(known) or repeats < 1:
+        print(f"error: give cases among {', '.join(known)}, and --repeats of at least 1.", file=sys.stderr)
+        sys.exit(2)
+    for name in names or known:
+        results: dict[str, list[Measurement]] = {side: [] for side in known[name]}
+        with tempfile.TemporaryDirectory() as caches:
+            for _ in range(repeats):
+                for number, (side, command) in enumerate(known[name].items()):
+                    results[side].append(measure(command, Path(caches, str(number))))
+                    print(f"{name}: {side}: {results[side][-1].speed:,.0f} steps/s", file=sys.stderr)
+        print(f"\n{name}\n\n{report(results)}", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -38,6 +38,7 @@ import utils
 from utils import AUTO
 
 
+@utils.pytree
 @dataclass
 class Args:
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Name-v0 or module:make_env
@@ -460,11 +461,11 @@ def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
     """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
-    return optax.flatten(
-        optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=1e-5))
-    )
+    clip = optax.clip_by_global_norm(args.max_grad_norm)
+    return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> LearnerState:
     def no_samples(shape: tuple[int, ...]) -> Moments:
         return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
@@ -472,9 +473,8 @@ def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> Learne
     network_key, key = jax.random.split(key)
     params = network.init(network_key, preprocess(obs, None))
     policy = Policy(params, no_samples(obs.shape[1:]) if args.norm_obs else None)
-    return LearnerState(
-        policy, make_optimizer(args).init(params), no_samples(()) if args.norm_reward else None, key
-    )
+    return_moments = no_samples(()) if args.norm_reward else None
+    return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)
 
 
 def shuffle(key: Array, args: Args) -> Array:
@@ -531,10 +531,7 @@ def learn(
         state = state._replace(return_moments=moments)
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    steps = Batch(
-        rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, advantage + rollout.value
-    )
-    steps = jax.tree.map(flatten, steps)
+    steps = Batch(*map(flatten, (*rollout[:4], advantage, advantage + rollout.value)))
     steps = steps._replace(obs=preprocess(steps.obs, seen))
     learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
 
@@ -551,10 +548,15 @@ def learn(
     }
 
 
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def learn_on_mesh(mesh: Mesh, args: Args, network: ActorCritic, *inputs: Any) -> Any:
+    """`learn` on every learner device, each with its share of the rollout's envs."""
+    specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P(), P()), "out_specs": P()}
+    return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
+
+
 def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run: utils.Run) -> None:
-    by_env, cycle_steps = P(None, "learner"), args.num_envs * args.num_steps
-    specs: Any = {"in_specs": (P(), by_env, P(), P()), "out_specs": P(), "check_vma": False}
-    learn_on_mesh = jax.jit(jax.shard_map(functools.partial(learn, args, network), mesh=mesh, **specs))
+    cycle_steps = args.num_envs * args.num_steps
     state, requested = jax.device_put(run.state, NamedSharding(mesh, P())), run.step
     try:
         while True:
@@ -577,8 +579,8 @@ def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run
             waits = {"time/learner_wait": time.perf_counter() - began}
             waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
             rollout = Rollout(*(np.concatenate(x, axis=1) for x in zip(*(d.rollout for d in deliveries))))
-            progress = np.float32(run.step / args.total_timesteps)
-            new_state, metrics = learn_on_mesh(state, rollout, deliveries[0].obs_moments, progress)
+            seen, progress = deliveries[0].obs_moments, run.step / args.total_timesteps
+            new_state, metrics = learn_on_mesh(mesh, args, network, state, rollout, seen, progress)
             run.log_cycle(cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
             state = new_state  # only now: `log_cycle` raises on NaN
     finally:
@@ -634,9 +636,8 @@ class SavedPolicy:
         args = utils.args_from(Args, checkpoint.meta["args"])
         self.spaces = utils.Spaces(**checkpoint.meta["spaces"])
         self.network = make_network(args, self.spaces)
-        init = functools.partial(init_state, args, self.network)
-        state = checkpoint.restore(jax.eval_shape(init, self.spaces.blank_obs, jax.random.PRNGKey(0)))
-        self.policy = jax.device_put(state.policy)
+        shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
+        self.policy = jax.device_put(checkpoint.restore(shapes).policy)
         self.rng, self.deterministic = np.random.default_rng(args.seed), deterministic
 
     def __call__(self, obs: Any) -> Any:
@@ -676,10 +677,8 @@ def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
 
 
 def check(args: Args, spaces: utils.Spaces) -> None:
-    utils.require_range(
-        args, "total_timesteps num_envs num_steps update_epochs num_minibatches hidden_sizes", 1
-    )
-    utils.require_range(args, "num_actor_threads eval_max_steps patience", 1)
+    utils.require_range(args, "total_timesteps num_envs num_steps update_epochs num_minibatches", 1)
+    utils.require_range(args, "hidden_sizes num_actor_threads eval_max_steps patience", 1)
     utils.require_range(args, "ent_coef vf_coef eval_episodes eval_every checkpoint_every", 0)
     utils.require_range(args, "learning_rate clip_coef max_grad_norm", 0, strict=True)
     utils.require_range(args, "gamma gae_lambda policy_lag", 0, 1)
@@ -689,9 +688,7 @@ def check(args: Args, spaces: utils.Spaces) -> None:
     reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
     utils.require_multiple("num_envs", args.num_envs, math.lcm(threads, learners), reason)
     shares, steps = args.num_minibatches * learners, args.num_envs * args.num_steps
-    reason = (
-        f"for {args.num_envs} envs to fill --num-minibatches {args.num_minibatches} on {learners} device(s)"
-    )
+    reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
     utils.require_multiple("num_steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
     utils.require(
         steps > args.num_minibatches or not args.norm_adv,
@@ -712,9 +709,7 @@ def main(args: Args) -> utils.Result:
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
     check(args, spaces)
     network = make_network(args, spaces)
-    state = jax.jit(functools.partial(init_state, args, network))(
-        spaces.blank_obs, jax.random.PRNGKey(args.seed)
-    )
+    state = init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed))
 
     if args.evaluate:
         checkpoint = utils.load_checkpoint(args.evaluate, __file__, args.best)

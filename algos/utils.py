@@ -16,6 +16,7 @@ import io
 import itertools
 import json
 import math
+import numbers
 import os
 import re
 import shlex
@@ -50,8 +51,12 @@ Defaults = Mapping[str, Sequence[Any]]  # flag -> one value per kind of env; the
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
 FORMAT = 1  # of the run folder
 KEPT_CHECKPOINTS = 3  # beside the best one
-LAUNCH_FLAGS = {"run_dir", "resume", "auto_resume", "evaluate", "best"}  # never restored from a folder
+# These belong to a launch, and are never restored from a folder.
+LAUNCH_FLAGS = {"run_dir", "resume", "auto_resume", "evaluate", "best", "eval_seed"}
 LAUNCH_FLAGS |= {"actor_device_ids", "learner_device_ids", "num_actor_threads"}
+HOST_FLAGS = LAUNCH_FLAGS | {"env_id", "env_kwargs", "seed", "exp_name", "checkpoint_every", "eval_every"}
+HOST_FLAGS |= {"target_return", "patience", "capture_video", "track", "wandb_project_name", "wandb_entity"}
+HOST_FLAGS |= {"chunk_cycles", "policy_lag"}
 
 
 # ---------------------------------------------------------------------------------------------- Flags
@@ -100,6 +105,28 @@ def fill_defaults(args: T, defaults: Defaults, kind: str) -> T:
     column = defaults["kind"].index(kind)
     chosen = {k: row[column] for k, row in defaults.items() if k != "kind" and getattr(args, k) is AUTO}
     return dataclasses.replace(args, **chosen)  # type: ignore[type-var]
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Lets `Args` pass into `jit`. Its floats are traced, so a search over them compiles once.
+
+    There, the HOST_FLAGS are None. A change to any other flag compiles anew.
+    """
+    kinds = {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    traced = [name for name, kind in kinds.items() if kind is float or name == "total_timesteps"]
+    hidden = dict.fromkeys(HOST_FLAGS & kinds.keys())
+    static = [name for name in kinds if name not in traced and name not in hidden]
+
+    def flatten(args: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        floats, rest = ([getattr(args, name) for name in names] for names in (traced, static))
+        floats = [np.float32(x) if isinstance(x, numbers.Real) else x for x in floats]
+        return floats, tuple(tuple(x) if isinstance(x, list) else x for x in rest)
+
+    def unflatten(rest: tuple[Any, ...], floats: Any) -> T:
+        return cls(**dict(zip(traced + static, [*floats, *rest])), **hidden)
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 def parse_count(text: str) -> int:
@@ -179,7 +206,7 @@ def tune_process() -> None:
             cache.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    # XLA's default library for convolutions runs at half the speed of its other one.
+    # Send convolutions to Eigen: XLA's default library takes up to three times as long.
     if "ynn_fusion_type" not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution {flags}"
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
@@ -240,19 +267,19 @@ class Spaces:
         self.blank_obs = np.concatenate(blanks, axis=1)  # a batch of one, for its shape and dtype
         self.as_is = self.parts[0].keys() == {"path", "shape"} and not self.parts[0]["path"]  # a plain vector
 
-    def observe(self, raw: Any, count: int = 1) -> np.ndarray:
-        """One raw observation, or a batch of `count`, as a new array [count, ...]."""
+    def observe(self, raw: Any, count: int = 1, xp: Any = np) -> Any:
+        """One raw observation, or a batch of `count`, as a new array [count, ...]. `xp` may be jax.numpy."""
         if self.as_is:
-            return np.array(raw, self.blank_obs.dtype).reshape(count, *self.blank_obs.shape[1:])
-        arrays = [encode(p, functools.reduce(lambda x, k: x[k], p["path"], raw), count) for p in self.parts]
-        return np.concatenate(arrays, axis=1)
+            return xp.array(raw, np.float32).reshape(count, self.blank_obs.size)
+        arrays = [functools.reduce(lambda x, key: x[key], part["path"], raw) for part in self.parts]
+        return xp.concatenate([encode(part, x, count, xp) for part, x in zip(self.parts, arrays)], axis=1)
 
-    def env_actions(self, actions: np.ndarray) -> np.ndarray:
-        """A batch of the network's actions as ones that the env accepts."""
+    def env_actions(self, actions: Any, xp: Any = np) -> Any:
+        """The network's actions, [B, 1] or [B, A], as ones that the env accepts."""
         if self.discrete:
             return actions[:, 0].astype(np.int32) + self.action["start"]
         scaled = self.centre + self.scale * actions.reshape(-1, *self.low.shape)
-        return np.clip(scaled, self.low, self.high).astype(self.low.dtype)
+        return xp.clip(scaled, self.low, self.high).astype(self.low.dtype)
 
 
 def describe(space: Any, path: list[str | int]) -> list[dict[str, Any]]:
@@ -280,19 +307,19 @@ def describe(space: Any, path: list[str | int]) -> list[dict[str, Any]]:
     return [part]
 
 
-def encode(part: dict[str, Any], raw: Any, count: int) -> np.ndarray:
-    x = np.asarray(raw).reshape(count, *part["shape"])
+def encode(part: dict[str, Any], raw: Any, count: int, xp: Any = np) -> Any:
+    x = xp.asarray(raw).reshape(count, *part["shape"])
     if "image" in part:
         low, high = part["range"]
         if x.dtype != np.uint8 or (low, high) != (0, 255):
-            if np.isnan(x).any():  # uint8 would hide it from the check on the loss
+            if xp is np and np.isnan(x).any():  # uint8 would hide it from the check on the loss
                 raise FloatingPointError("the env gave an image with NaN in it; mend the env.")
-            x = np.clip(np.rint((x - low) * (255 / (high - low))), 0, 255).astype(np.uint8)
-        return (np.moveaxis(x, -1, -3) if part["channels_last"] else x).reshape(count, -1, *part["image"])
+            x = xp.clip(xp.rint((x - low) * (255 / (high - low))), 0, 255).astype(np.uint8)
+        return (xp.moveaxis(x, -1, -3) if part["channels_last"] else x).reshape(count, -1, *part["image"])
     if "sizes" in part:
         columns = (x - np.asarray(part["start"])).reshape(count, -1).T
-        x = np.concatenate([c[:, None] == np.arange(n) for c, n in zip(columns, part["sizes"])], axis=1)
-    return x.reshape(count, -1).astype(np.float32, copy=False)
+        x = xp.concatenate([c[:, None] == np.arange(n) for c, n in zip(columns, part["sizes"])], axis=1)
+    return x.reshape(count, -1).astype(np.float32)
 
 
 class Step(NamedTuple):
@@ -316,6 +343,11 @@ def import_envpool() -> Any:
 
     warnings.filterwarnings("ignore", ".*precision lowered by casting")  # about envpool's own spaces
     return envpool
+
+
+def is_host_env(name: str) -> bool:
+    atari = re.search("^ALE/|NoFrameskip", name)
+    return bool(atari) or name in gym.registry or name in import_envpool().list_all_envs()
 
 
 def unknown_env(env_id: str, known: Iterable[str]) -> UsageError:
@@ -390,7 +422,8 @@ def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
 def require_rendering(args: Any) -> None:
     problem = ""
     if args.env_backend == "envpool":  # in a process of its own: without OpenGL, MuJoCo exits outright
-        code = "import envpool,sys; e=envpool.make(sys.argv[1],'gymnasium',render_mode='rgb_array'); e.reset(); e.render()"
+        code = "import envpool, sys; pool = envpool.make(sys.argv[1], 'gymnasium', render_mode='rgb_array')"
+        code += "; pool.reset(); pool.render()"
         probe = subprocess.run(
             [sys.executable, "-P", "-c", code, args.env_id], capture_output=True, text=True
         )
@@ -485,11 +518,9 @@ class Envs:
         return Step(*map(np.array, zip(*rows)))
 
     def end_episode(self, row: int, info: dict[str, Any]) -> None:
-        numbers = {
-            k: v for k, v in info.items() if isinstance(v, int | float | np.integer | np.floating | np.bool_)
-        }
+        own = {f"env/{key}": float(x) for key, x in info.items() if isinstance(x, numbers.Real | np.bool_)}
         episode = {"charts/episodic_return": self.returns[row], "charts/episodic_length": self.lengths[row]}
-        self.episodes.append(episode | {f"env/{key}": float(value) for key, value in numbers.items()})
+        self.episodes.append(episode | own)
         self.returns[row] = self.lengths[row] = 0
 
     def retire_finished(self) -> np.ndarray:

@@ -29,13 +29,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import utils
-from utils import AUTO
+from utils import AUTO, Array
 
 
 @utils.pytree
@@ -371,6 +371,10 @@ class Actor(threading.Thread):
         self.stopping = False
         self.error: BaseException | None = None
 
+    def send(self, policy: Policy) -> None:
+        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
+        self.policies.put(jax.device_put(policy, self.device))
+
     def run(self) -> None:
         try:
             with contextlib.closing(utils.Envs(self.args, self.seeds)) as envs:
@@ -378,9 +382,11 @@ class Actor(threading.Thread):
                 idle_since = time.perf_counter()
                 while (policy := self.policies.get()) is not None:
                     waited = time.perf_counter() - idle_since
-                    rollout = self.collect(envs, jax.device_put(policy, self.device))
+                    rollout = self.collect(envs, policy)
                     episodes, envs.episodes = envs.episodes, []
-                    self.deliveries.put(Delivery(rollout, policy.obs_moments, episodes, waited))
+                    self.deliveries.put(
+                        Delivery(rollout, jax.device_get(policy.obs_moments), episodes, waited)
+                    )
                     idle_since = time.perf_counter()
         except BaseException as error:
             self.error = error
@@ -403,7 +409,7 @@ class Actor(threading.Thread):
             return np.asarray(bound_act(obs, noise[0]))[:, 0]
 
         next_value = np.vstack([value[1:], value_of(self.obs)])
-        for t in np.flatnonzero(truncated.any(axis=1)):
+        for t in np.flatnonzero(truncated.any(axis=1)).tolist():
             next_value[t] = np.where(truncated[t], value_of(final_obs[t]), next_value[t])
 
         so_far = reward.copy()
@@ -499,7 +505,8 @@ def update(
     """One gradient step on a minibatch, of which each device has a share."""
 
     def loss(params: Any) -> tuple[Array, dict[str, Array]]:
-        return ppo_loss(*network.apply(params, batch.obs), batch, args)
+        dist, value = network.apply(params, batch.obs)
+        return ppo_loss(dist, value, batch, args)
 
     if args.norm_adv:
         batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
@@ -570,7 +577,7 @@ def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run
             while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
                 requested += cycle_steps
                 for actor in actors:
-                    actor.policies.put(state.policy)
+                    actor.send(state.policy)
 
             began = time.perf_counter()
             deliveries = receive(actors, run)

@@ -32,6 +32,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
 
 import filelock
@@ -46,6 +47,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 T = TypeVar("T")
+Array = Any  # of JAX or NumPy: rollouts pass between the two
 Defaults = Mapping[str, Sequence[Any]]  # flag -> one value per kind of env; the row "kind" names them
 
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
@@ -197,10 +199,10 @@ def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn
 
 
 def tune_process() -> None:
-    """Process-wide settings that make JAX faster, most of all on a CPU. Call it before the first JAX operation."""
+    """Process-wide settings for speed, most of all on a CPU. Call it before the first JAX operation."""
     # Run a call in the thread that made it: a hand-over costs more than a small policy does.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if not jax.config.jax_compilation_cache_dir:  # a second run of a command then compiles nothing
+    if not jax.config.values["jax_compilation_cache_dir"]:  # a second run then compiles nothing
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cleanpod")
         with contextlib.suppress(OSError):
             cache.mkdir(parents=True, exist_ok=True)
@@ -325,11 +327,11 @@ def encode(part: dict[str, Any], raw: Any, count: int, xp: Any = np) -> Any:
 class Step(NamedTuple):
     """One real transition in each env. An env whose episode ended has been reset already."""
 
-    obs: np.ndarray  # to act on next
-    final_obs: np.ndarray  # what the action led to: differs from `obs` only where an episode ended
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
+    obs: Array  # to act on next
+    final_obs: Array  # what the action led to: differs from `obs` only where an episode ended
+    reward: Array
+    terminated: Array
+    truncated: Array
 
 
 def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
@@ -490,7 +492,7 @@ class Envs:
             # The next step of an ended env is its reset. (`reset` would restart a game after a lost life.)
             obs = final_obs.copy()
             obs[ended] = self.exchange(actions[ended], self.ids[ended])[0]
-            for row in ended:
+            for row in ended.tolist():
                 if not self.atari or out["info:terminated"][row] or truncated[row]:
                     self.end_episode(row, {})
         return Step(obs, final_obs, out["reward"], done > truncated, truncated)
@@ -533,8 +535,7 @@ class Envs:
         """Of an evaluation. Envs that were not retired count with what they have earned so far."""
         returns = [*self.returns, *(episode["charts/episodic_return"] for episode in self.episodes)]
         lengths = [*self.lengths, *(episode["charts/episodic_length"] for episode in self.episodes)]
-        columns = {"eval/return": returns, "eval/length": lengths, "eval/cut_off": [len(self.ids)]}
-        return {tag: float(np.mean(values)) for tag, values in columns.items()}
+        return {"eval/return": fmean(returns), "eval/length": fmean(lengths), "eval/cut_off": len(self.ids)}
 
     def render(self) -> Any:
         """A picture of the first env."""
@@ -557,6 +558,7 @@ class Video:
         if self.writer is None:
             import imageio_ffmpeg
 
+            warnings.filterwarnings("ignore", "os.fork")  # JAX's; ffmpeg replaces the forked copy at once
             self.path.parent.mkdir(exist_ok=True)
             options = {"fps": self.fps, "macro_block_size": 2, "ffmpeg_log_level": "error"}
             self.writer = imageio_ffmpeg.write_frames(str(self.path), frame.shape[1::-1], **options)
@@ -828,9 +830,7 @@ class Run:
                 run_id = self.write_settings()
                 self.logs = Logs(self.dir, self.args, run_id, meta.get("rows", 0))
                 stack.callback(self.logs.close)
-                print(
-                    f"{'resuming at step ' + format(self.step, ',') + ' in' if meta else 'run folder:'} {self.dir}"
-                )
+                print(f"resuming at step {self.step:,} in {self.dir}" if meta else f"run folder: {self.dir}")
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
@@ -915,7 +915,7 @@ class Run:
         """Why training is over, or "" if it is not."""
         args, scores = self.args, [score for _, score in self.evaluations]
         if scores and args.target_return is not None and scores[-1] >= args.target_return:
-            return f"stopped early at step {self.step:,}: evaluation reached --target-return {args.target_return:g}"
+            return f"stopped early at step {self.step:,}: reached --target-return {args.target_return:g}"
         if scores and args.patience and len(scores) - 1 - int(np.argmax(scores)) >= args.patience:
             return (
                 f"stopped early at step {self.step:,}: no better evaluation within --patience {args.patience}"
@@ -967,7 +967,7 @@ class Run:
         ended = defaultdict(list)
         for tag, value in (item for episode in episodes for item in episode.items()):
             ended[tag].append(value)
-        row |= {tag: math.fsum(values) / len(values) for tag, values in ended.items()}
+        row |= {tag: fmean(values) for tag, values in ended.items()}
         row["charts/SPS"] = (self.step - self.timed_from[0]) / (time.monotonic() - self.timed_from[1])
         if self.step - steps == self.first_step:  # the first cycle compiles, so it is no guide
             self.timed_from = self.step, time.monotonic()

@@ -42,7 +42,35 @@ def sb3_ppo(args: Any, log: Log) -> None:
         log.cycle(model.num_timesteps)
 
 
-PEERS = {"sb3_ppo": sb3_ppo}
+def rejax_ppo(args: Any, log: Log) -> None:
+    """rejax's own training step with our network and sizes, in 20 compiled stretches without evaluation."""
+    import jax
+    from rejax import PPO
+
+    ppo = PPO.create(
+        env=args.env_id,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+        num_envs=args.num_envs,
+        num_steps=128,
+        num_epochs=4,
+        num_minibatches=args.num_minibatches,
+        learning_rate=1e-3,
+        max_grad_norm=0.5,
+    )
+    init, cycles = ppo.init_state, args.total_timesteps // (20 * 128 * args.num_envs)
+    keys = jax.random.split(jax.random.PRNGKey(args.seed), args.num_seeds)
+
+    def stretch(state: Any) -> Any:
+        return jax.lax.fori_loop(0, cycles, lambda _, state: ppo.train_iteration(state), state)
+
+    state = jax.jit(jax.vmap(init))(keys) if args.num_seeds > 1 else jax.jit(init)(keys[0])
+    compiled = jax.jit(jax.vmap(stretch) if args.num_seeds > 1 else stretch)
+    for number in range(1, 21):
+        state = jax.block_until_ready(compiled(state))
+        log.cycle(number * cycles * 128 * args.num_envs)
+
+
+PEERS = {"sb3_ppo": sb3_ppo, "rejax_ppo": rejax_ppo}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -51,6 +79,8 @@ if __name__ == "__main__":
     parser.add_argument("--run-dir", type=Path, required=True)
     parser.add_argument("--total-timesteps", type=int, required=True)
     parser.add_argument("--num-envs", type=int, default=1)
+    parser.add_argument("--num-minibatches", type=int, default=4)
+    parser.add_argument("--num-seeds", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
     PEERS[flags.peer](flags, Log(flags.run_dir))

@@ -8,6 +8,7 @@ Every side is a process of its own that writes a `metrics.csv`. Run nothing else
 import contextlib
 import csv
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -32,10 +33,14 @@ def peer(name: str, flags: str, python: str = sys.executable) -> list[str]:
     return [python, str(ROOT / "benchmarks" / "peers.py"), name, *flags.split()]
 
 
-def cases() -> dict[str, dict[str, list[str]]]:
+def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     """Case -> side -> command. Ratios are to the first side."""
     breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 10240"
     cartpole = "--env-id CartPole-v1 --num-envs 4 --total-timesteps"
+
+    def anakin(flags: str) -> dict[str, list[str]]:
+        return {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": ours("anakin_ppo", flags)}
+
     return {
         "breakout": {
             "Stable-Baselines3": peer("sb3_ppo", breakout),
@@ -47,6 +52,12 @@ def cases() -> dict[str, dict[str, list[str]]]:
             "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
             "sebulba_ppo, lag 1": ours("sebulba_ppo", f"{cartpole} 102400 --policy-lag 1"),
         },
+        "anakin-cartpole": anakin(f"{cartpole} 512000"),
+        "anakin-16-seeds": anakin(f"{cartpole} 102400 --num-seeds 16"),
+        "anakin-256-seeds": anakin(f"{cartpole} 10240 --num-seeds 256"),
+        "anakin-minatar": anakin(
+            "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680"
+        ),
     }
 
 
@@ -107,16 +118,22 @@ def report(results: dict[str, list[Measurement]]) -> str:
     return "\n".join(lines)
 
 
-def main(names: tuple[str, ...] = (), /, repeats: int = 3) -> None:
+def main(
+    names: tuple[str, ...] = (), /, repeats: int = 3, rejax_python: str = ".venv-rejax/bin/python"
+) -> None:
     """Compares speeds.
 
     Args:
         names: the cases to run; by default all
         repeats: rounds; the first starts with an empty compilation cache
+        rejax_python: of a virtual environment with rejax, which needs an older gymnax than ours
     """
-    known = cases()
+    known = cases(rejax_python)
     if set(names) - set(known) or repeats < 1:
         print(f"error: give cases among {', '.join(known)}, and --repeats of at least 1.", file=sys.stderr)
+        sys.exit(2)
+    if any(name.startswith("anakin") for name in names or known) and not shutil.which(rejax_python):
+        print(f"error: there is no {rejax_python}; docs/benchmarks.md shows how to make it.", file=sys.stderr)
         sys.exit(2)
     for name in names or known:
         results: dict[str, list[Measurement]] = {side: [] for side in known[name]}

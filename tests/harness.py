@@ -1,0 +1,75 @@
+"""Runs the scripts, in this process or as a user would, and reads what they wrote."""
+
+import contextlib
+import csv
+import importlib
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import utils
+
+ROOT = Path(__file__).parent.parent
+
+
+def call(script, flags):
+    """`main` in this process, on a command line."""
+    module = importlib.import_module(script)
+    return module.main(utils.parse_flags(module.Args, module.DEFAULTS, shlex.split(flags)))
+
+
+@contextlib.contextmanager
+def launch(script, flags, **options):
+    """The script as a process of its own, which does not outlive the block."""
+    env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
+    env["PYTHONPATH"] = str(ROOT / "tests")
+    path = script if isinstance(script, Path) else ROOT / "algos" / f"{script}.py"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    with subprocess.Popen([sys.executable, path, *shlex.split(flags)], env=env, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def shell(script, flags, **options):
+    """(exit status, output) of the script as a process of its own."""
+    with launch(script, flags, **options) as process:
+        output = process.communicate(timeout=300)[0]
+        return process.returncode, output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def series(folder, tag):
+    """[(step, value)] of one tag in `metrics.csv`."""
+    with contextlib.suppress(FileNotFoundError), Path(folder, "metrics.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["tag"] == tag and row["value"]]
+        return [(int(row["step"]), float(row["value"])) for row in rows]
+    return []
+
+
+def steps_of(folder, tag="charts/SPS"):
+    return [step for step, _ in series(folder, tag)]
+
+
+def latest(folder):
+    return utils.first_intact(utils.checkpoint_files(Path(folder)).values())
+
+
+def assert_same_state(a, b, tolerance=0.0):
+    a, b = latest(a).arrays, latest(b).arrays
+    assert a.keys() == b.keys()
+    for name in a:
+        np.testing.assert_allclose(a[name], b[name], rtol=tolerance, atol=tolerance, err_msg=name)

@@ -1,0 +1,134 @@
+"""The PPO scripts' own functions against values worked out by hand or a naive loop."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import sebulba_ppo as ppo
+
+
+def rollout_of(**fields):
+    return ppo.Rollout(**dict.fromkeys(ppo.Rollout._fields) | {k: jnp.array(v) for k, v in fields.items()})
+
+
+def on_learners(f, *shards):
+    """`f` as each learner device runs it, on the rows of `shards`."""
+    return jax.vmap(f, axis_name="learner")(*shards)
+
+
+def test_gae_by_hand():
+    """Step 1 is cut by a time limit and step 3 terminates: the deltas are 1, 4, 2 and 0."""
+    rollout = rollout_of(
+        reward=[1.0, 2, 3, 4],
+        value=[1.0, 2, 3, 4],
+        next_value=[2.0, 8, 4, 100],
+        terminated=[False, False, False, True],
+        truncated=[False, True, False, False],
+    )
+    assert_allclose(ppo.gae(rollout, 0.5, 0.5), [2, 4, 2, 0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gae_equals_the_naive_sum(seed):
+    rng = np.random.default_rng(seed)
+    reward, value, next_value = rng.normal(size=(3, 12, 5))
+    terminated, truncated = rng.random((2, 12, 5)) < 0.15
+    expected = np.zeros((12, 5))
+    for t, b in np.ndindex(12, 5):
+        for k in range(t, 12):
+            future = 0 if terminated[k, b] else 0.9 * next_value[k, b]
+            expected[t, b] += (0.9 * 0.8) ** (k - t) * (reward[k, b] + future - value[k, b])
+            if terminated[k, b] or truncated[k, b]:
+                break
+    flags = {"terminated": terminated, "truncated": truncated}
+    rollout = rollout_of(reward=reward, value=value, next_value=next_value, **flags)
+    assert_allclose(ppo.gae(rollout, 0.9, 0.8), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("clip_vloss", "value_loss"), [(True, (0.64 + 1) / 4), (False, (0 + 1) / 4)])
+def test_ppo_loss_by_hand(clip_vloss, value_loss):
+    """Both ratios are 2. The clip holds back the gain (1.2) and not the loss (-2)."""
+    batch = ppo.Batch(
+        obs=None,
+        action=jnp.array([[0], [1]]),
+        log_prob=jnp.log(jnp.array([0.25, 0.25])),
+        value=jnp.zeros(2),
+        advantage=jnp.array([1.0, -1.0]),
+        target=jnp.array([1.0, 0.0]),
+    )
+    args = ppo.Args(clip_coef=0.2, ent_coef=0.1, vf_coef=0.5, clip_vloss=clip_vloss)
+    loss, logged = ppo.ppo_loss(ppo.Categorical(jnp.zeros((2, 2))), jnp.ones(2), batch, args)
+    assert loss == pytest.approx(0.4 + 0.5 * value_loss - 0.1 * math.log(2))
+    assert logged["losses/approx_kl"] == pytest.approx(1 - math.log(2))
+    assert logged["losses/clipfrac"] == 1
+
+
+def test_gaussian_by_hand():
+    dist = ppo.Gaussian(jnp.array([[1.0, 0.0]]), jnp.log(jnp.array([2.0, 1.0])))
+    action = dist.sample(jnp.array([[1.0, 0.0]]))
+    assert_allclose(action, [[3, 0]])
+    assert_allclose(dist.log_prob(action), [-0.5 - math.log(4 * math.pi)], rtol=1e-6)
+    assert_allclose(dist.entropy(), 1 + math.log(4 * math.pi), rtol=1e-6)
+
+
+def test_gumbel_noise_samples_by_the_probabilities():
+    noise = np.random.default_rng(0).gumbel(size=(20_000, 3))
+    actions = ppo.Categorical(jnp.log(jnp.array([[0.1, 0.2, 0.7]]))).sample(noise)
+    assert_allclose(np.bincount(actions[:, 0]) / 20_000, [0.1, 0.2, 0.7], atol=0.01)
+
+
+def test_moments_merge_over_batches_and_devices():
+    x = np.random.default_rng(0).normal(1000, 2, (4, 10, 3)).astype(np.float32)
+    merged = on_learners(lambda x: ppo.merge_moments(ppo.batch_moments(x[:3]), ppo.batch_moments(x[3:])), x)
+    assert_allclose(merged.mean[0], x.mean((0, 1)), rtol=1e-6)
+    assert_allclose(merged.var[0], x.var((0, 1)), rtol=1e-3)
+    assert merged.total[0] == 40
+
+
+def test_each_epoch_uses_each_step_once_and_alike_on_any_number_of_devices():
+    args = ppo.Args(num_envs=4, num_steps=6, num_minibatches=3, update_epochs=2)
+    one, two = (on_learners(lambda _: ppo.shuffle(jax.random.key(0), args), jnp.arange(n)) for n in (1, 2))
+    epochs = one.reshape(2, 24).tolist()
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
+    assert (np.hstack([two[0], two[1] + 12]) == one[0]).all()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_convolve_has_the_plain_gradient(size):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.normal(size=(3, 5, 6, 2)), rng.normal(size=(size, size, 2, 4))
+
+    def gradient(f):
+        return jax.grad(lambda *inputs: jnp.sin(f(*inputs)).sum(), (0, 1))(x, kernel)
+
+    def plain(x, kernel):
+        return lax.conv(x.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1), (1, 1), "VALID")
+
+    for ours, expected in zip(gradient(ppo.convolve), gradient(plain)):
+        assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_the_torso_is_the_nature_cnn():
+    images = np.random.default_rng(0).integers(0, 256, (2, 4, 84, 84), np.uint8)
+    torso, blocks = ppo.Torso(()), ppo.preprocess(images, None)
+    features, variables = jax.jit(torso.init_with_output)(jax.random.key(0), blocks)
+    x = images / np.float32(255)
+    for layer, (size, stride) in enumerate([(8, 4), (4, 2), (3, 1)]):
+        kernel = variables["params"][f"Conv_{layer}"]["kernel"]
+        kernel = kernel.reshape(size // stride, size // stride, stride, stride, x.shape[1], -1)
+        kernel = kernel.transpose(5, 4, 0, 2, 1, 3).reshape(-1, x.shape[1], size, size)
+        x = jax.nn.relu(lax.conv(x, kernel, (stride, stride), "VALID"))
+    expected = jax.nn.relu(x.transpose(0, 2, 3, 1).reshape(2, 3136) @ variables["params"]["kernel"].T)
+    assert_allclose(features, expected, atol=1e-4)
+
+
+def test_orthogonal_gains():
+    params = ppo.ActorCritic(3, True, False, (8,)).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
+    layers = [params["Torso_0"]["Dense_0"], params["Torso_1"]["Dense_0"], params["policy"], params["value"]]
+    for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), 0.01, 1]):
+        assert_allclose(np.linalg.svd(layer["kernel"], compute_uv=False), gain, rtol=1e-4)

@@ -1,0 +1,191 @@
+"""`sebulba_ppo.py` as a whole: it learns, repeats itself, and refuses or reports what is wrong."""
+
+import functools
+import os
+import pty
+import shutil
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import harness
+import sebulba_ppo as ppo
+import toy_envs
+import utils
+from harness import assert_same_state, series, shell, steps_of
+
+call = functools.partial(harness.call, "sebulba_ppo")
+SHORT = "--num-steps 32 --total-timesteps 1024 --eval-episodes 2"
+
+
+def test_cartpole_is_solved_with_the_defaults():
+    status, output = shell("sebulba_ppo", "--env-id CartPole-v1 --target-return 475")
+    (folder,) = Path("runs").glob("CartPole-v1__sebulba_ppo__1__*")
+    (_, before), *_, (step, after) = series(folder, "eval/return")
+    assert status == 0 and before < 50 and after >= 475 and step < 300_000
+    assert "CpuDevice" in output and output.splitlines()[-1].startswith("limited by the ")
+    assert series(folder, "charts/episodic_return") and series(folder, "time/actor_wait")
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_time_limit_is_not_taken_for_the_end(lag):
+    result = call(f"--env-id toy_envs:Pension-v0 --gamma 0.9 --total-timesteps 3e4 --policy-lag {lag}")
+    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
+
+
+def test_actions_are_learned_within_odd_bounds():
+    result = call("--env-id toy_envs:Darts-v0 --learning-rate 3e-3 --total-timesteps 2e4")
+    policy = ppo.load_policy(result.run_dir, deterministic=True)
+    assert_allclose(policy(np.float32([0])), [7, -2.5], atol=0.3)
+
+
+def test_the_normaliser_travels_with_the_policy():
+    result = call("--env-id toy_envs:FarAway-v0 --gamma 0 --total-timesteps 1e4")
+    assert result.eval_returns[-1] > 6.5
+    assert call(f"--evaluate {result.run_dir}").eval_returns == result.eval_returns[-1:]
+    policy = ppo.load_policy(result.run_dir, deterministic=True)
+    assert [policy([999.5]), policy([1000.5])] == [0, 1]
+
+
+def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations():
+    args = ppo.Args(env_id="toy_envs:Toy-v0", num_steps=5, gamma=0.5)
+    spaces = utils.resolve_env(args, {})
+    args = utils.fill_defaults(args, ppo.DEFAULTS, spaces.kind)
+    network = ppo.make_network(args, spaces)
+    policy = ppo.init_state(args, network, spaces.blank_obs, jax.random.key(0)).policy
+    with ppo.start_actors(args, network, jax.devices()[:1], 0) as (actor,):
+        actor.send(policy)
+        actor.send(policy)
+        first, second = (actor.deliveries.get(timeout=60).rollout for _ in range(2))
+    assert second.obs[:, 0, 0].tolist() == [5, 6, 0, 1, 2]
+    assert second.return_so_far[:, 0].tolist() == [2 - 2**-5, 2 - 2**-6, 1, 1.5, 1.75]
+    values = network.apply(policy.params, np.float32([[6], [7], [1], [2], [3]]))[1]
+    assert_allclose(second.next_value[:, 0], values, atol=1e-5)
+    dist = network.apply(policy.params, second.obs[:, 0])[0]
+    assert_allclose(second.log_prob[:, 0], dist.log_prob(second.action[:, 0]), atol=1e-5)
+    assert (first.action != second.action).any() and (first.action[:, 0] != first.action[:, 1]).any()
+
+
+@pytest.mark.parametrize(("lag", "moved"), [(0, False), (1, True)])
+def test_the_ratio_is_to_the_policy_that_acted(lag, moved):
+    """With one update a cycle, the ratio differs from 1 only if the rollout is of an older policy."""
+    result = call(f"--env-id CartPole-v1 {SHORT} --update-epochs 1 --num-minibatches 1 --policy-lag {lag}")
+    first, *later = (kl for _, kl in series(result.run_dir, "losses/approx_kl"))
+    assert abs(first) < 1e-7 and (max(later) > 1e-6) == moved
+
+
+def test_a_slow_thread_changes_nothing():
+    flags = f"--env-id toy_envs:Uneven-v0 {SHORT} --num-actor-threads 2 --policy-lag 1"
+    call(f"{flags} --run-dir quick")
+    Path("slow").touch()
+    call(f"{flags} --run-dir dawdling")
+    assert_same_state("quick", "dawdling")
+
+
+def test_layouts_agree_to_rounding():
+    flags = "--env-id CartPole-v1 --num-steps 32 --total-timesteps 128 --eval-episodes 0"
+    call(f"{flags} --run-dir one")
+    layout = "--actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3"
+    assert shell("sebulba_ppo", f"{flags} {layout} --run-dir four")[0] == 0
+    assert_same_state("one", "four", 1e-4)
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    result = call(f"--env-id toy_envs:ShortOrLong-v0 {SHORT} --eval-episodes 200")
+    assert result.eval_returns[0] == pytest.approx(50.5, abs=10)
+
+
+def test_breakout_trains_and_is_filmed():
+    flags = "--num-envs 2 --num-steps 8 --total-timesteps 32 --eval-episodes 1 --capture-video"
+    result = call(f"--env-id Breakout-v5 {flags}")
+    assert result.steps == 32 and len(list(result.run_dir.glob("videos/*.mp4"))) == 2
+
+
+def test_a_policy_that_never_fires_ends_its_game():
+    args = ppo.Args(eval_episodes=1, eval_max_steps=2000)
+    utils.resolve_env(args, ppo.ATARI)
+    envs = utils.Envs(args, [0])
+    envs.reset()
+    for _ in range(2000):
+        envs.step(np.zeros((1, 1)))
+        if envs.episodes:
+            break
+    assert envs.episodes
+
+
+@pytest.mark.parametrize("obs", ["discrete", "scalar", "dict", "chw"])
+def test_ordinary_spaces_train(obs):
+    flags = f"""--env-kwargs '{{"obs": "{obs}"}}' --num-envs 2 --num-steps 8 --total-timesteps 32"""
+    result = call(f"--env-id toy_envs:Shaped-v0 {flags} --eval-episodes 2")
+    assert result.eval_returns == [7, 7]
+    assert ppo.load_policy(result.run_dir)(toy_envs.OBSERVATIONS[obs].sample()) in (5, 6, 7)
+
+
+def test_a_factory_is_called_only_when_named_again():
+    result = call(f"--env-id toy_envs:make_env {SHORT} --run-dir run")
+    assert result.eval_returns == [14, 14] and series("run", "env/age")
+    for mode in ("--resume", "--evaluate"):
+        with pytest.raises(utils.UsageError, match="give it again with --env-id"):
+            call(f"{mode} run")
+    assert call("--resume run --env-id toy_envs:make_env --total-timesteps 1100").steps == 1152
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id ALE/Pong-v5", "Did you mean Pong-v5"),
+        ("--env-id BreakoutNoFrameskip-v4", "Did you mean Breakout-v5"),
+        ("--env-id Cartpole", "Did you mean CartPole-v1"),
+        ("--env-id no_such_module:Env-v0", "PYTHONPATH"),
+        ("""--env-kwargs '{"colour": 1}'""", "'colour' is none of"),
+        ("--num-envs 3 --num-steps 5", "--num-steps 5 must be a multiple of 4.*try 4 or 8"),
+        ("--num-envs 3 --num-actor-threads 2", "try 2 or 4"),
+        ("--num-envs 1 --num-steps 4", "minibatch of one step"),
+        ("--learner-device-ids 0 99", "there is no device 99"),
+        ("--policy-lag 2", "--policy-lag is 2"),
+        ("--num-steps 1e12", "GB.*lower --num-envs"),
+        ("--hidden-sizes 1e6 1e6", "GB.*lower --hidden-sizes"),
+        ("""--env-id toy_envs:Shaped-v0 --env-kwargs '{"obs": "text"}'""", "Text.* is not supported"),
+        ("""--env-id toy_envs:Shaped-v0 --env-kwargs '{"multi_action": true}'""", "MultiDiscrete"),
+        ("--env-id toy_envs:Toy-v0 --capture-video", "cannot render"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
+    with pytest.raises(utils.UsageError, match=message):
+        call(f"--env-id CartPole-v1 {flags}")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raise", "simulator went away"), ("nan", "nan at step 512")])
+def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, message):
+    flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}' --num-steps 32"""
+    status, output = shell("sebulba_ppo", f"{flags} --run-dir run")
+    assert status == 1 and message in output
+    assert time.time() - Path("fault").stat().st_mtime < 10
+    checkpoint = harness.latest("run")
+    assert checkpoint.meta["step"] == steps_of("run")[-1] == 384
+    assert all(np.isfinite(array).all() for array in checkpoint.arrays.values())
+
+
+def test_an_env_that_hangs_does_not_block_a_stop():
+    flags = """--env-id toy_envs:Faulty-v0 --env-kwargs '{"fault": "hang"}' --num-steps 32 --run-dir run"""
+    with harness.launch("sebulba_ppo", flags) as process:
+        harness.wait_for(Path("fault").exists, process)
+        process.terminate()
+        assert process.wait(30) == 143
+    assert harness.latest("run").meta["step"] == 384
+
+
+def test_a_copy_runs_alone_and_draws_a_bar_on_a_terminal():
+    shutil.copy(ppo.__file__, "my_idea.py")
+    shutil.copy(utils.__file__, "utils.py")
+    screen, terminal = pty.openpty()
+    status, _ = shell(Path("my_idea.py"), f"--env_id CartPole-v1 {SHORT}", stdout=terminal)
+    shown = os.read(screen, 10_000).decode()
+    os.close(screen), os.close(terminal)
+    assert status == 0 and "100%|" in shown and "steps/s" in shown
+    assert list(Path("runs").glob("CartPole-v1__my_idea__1__*"))

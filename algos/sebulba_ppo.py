@@ -144,26 +144,22 @@ class Gaussian(NamedTuple):
         return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
 
 
-def dense(features: int, gain: float = math.sqrt(2), name: str | None = None) -> nn.Dense:
-    return nn.Dense(features, kernel_init=nn.initializers.orthogonal(gain), name=name)
-
-
 class Torso(nn.Module):
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
+        """Vectors [B, D] or images [B, H, W, C] -> features [F, B]."""
         if x.ndim == 2:
+            x = x.T
             for size in self.hidden_sizes:
-                x = nn.tanh(dense(size)(x))
+                x = nn.tanh(Dense(size)(x))
             return x
         # The Nature CNN. A 2x2 convolution over s x s blocks is a 2s x 2s convolution with stride s.
         x = nn.relu(conv(32, 2)(x / 255))  # 8x8, stride 4: `preprocess` made the blocks
         x = nn.relu(conv(64, 2)(space_to_depth(x, 2)))  # 4x4, stride 2
-        x = nn.relu(conv(64, 3)(x)).reshape(len(x), -1)
-        # Stored [out, in], the large kernel is multiplied where it lies, which halves its cost in acting.
-        kernel = self.param("kernel", nn.initializers.orthogonal(math.sqrt(2)), (512, x.shape[1]))
-        return nn.relu(jnp.inner(kernel, x).T + self.param("bias", nn.initializers.zeros, (512,)))
+        x = nn.relu(conv(64, 3)(x))
+        return nn.relu(Dense(512)(x.reshape(len(x), -1).T))
 
 
 class ActorCritic(nn.Module):
@@ -176,11 +172,39 @@ class ActorCritic(nn.Module):
     def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
         """The action distribution and the value [B] of preprocessed observations."""
         features = Torso(self.hidden_sizes)(x)
-        head = dense(self.num_actions, 0.01, "policy")(features)
-        value = dense(1, 1.0, "value")(features if self.shared_torso else Torso(self.hidden_sizes)(x))[:, 0]
+        head = Dense(self.num_actions, gain=0.01, name="policy")(features).T
+        features = features if self.shared_torso else Torso(self.hidden_sizes)(x)
+        (value,) = Dense(1, gain=1.0, name="value")(features)
         if self.discrete:
             return Categorical(head), value
         return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+
+
+class Dense(nn.Module):
+    """[in, B] -> [out, B]. With the batch last, a CPU's fast kernels also fit the kernel's gradient."""
+
+    features: int
+    gain: float = math.sqrt(2)
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), (self.features, len(x)))
+        return matmul(kernel, x) + self.param("bias", nn.initializers.zeros, (self.features, 1))
+
+
+@jax.custom_vjp
+def matmul(kernel: Array, x: Array) -> Array:
+    return kernel @ x
+
+
+def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    kernel, x = inputs
+    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
+    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
+    return dy @ x.T, transposed @ dy
+
+
+matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
 
 
 def space_to_depth(x: Array, block: int) -> Array:
@@ -329,7 +353,7 @@ def act(network: ActorCritic, policy: Policy, obs: Any, noise: Any) -> Array:
     """[B, 2 + A]: value, log-probability and action side by side, as each array fetched costs time."""
     dist, value = network.apply(policy.params, preprocess(obs, policy.obs_moments))
     action = dist.sample(noise)
-    return jnp.column_stack([value, dist.log_prob(action), action])
+    return jnp.column_stack([jnp.asarray(value), dist.log_prob(action), action])
 
 
 def bind(network: ActorCritic, policy: Policy) -> Callable[[Any, Any], Array]:

@@ -16,9 +16,12 @@ if OWN_CACHE:
 
 
 def pytest_configure():
+    import jax
+
     import utils
 
     utils.tune_process()
+    jax.devices()  # which fixes their number
 
 
 def pytest_unconfigure():

@@ -113,6 +113,13 @@ def test_convolve_has_the_plain_gradient(size):
         assert_allclose(ours, expected, atol=1e-4)
 
 
+def test_matmul_has_the_plain_gradient():
+    kernel, x, dy = (np.random.default_rng(0).normal(size=shape) for shape in [(3, 4), (4, 5), (3, 5)])
+    d_kernel, dx = jax.vjp(ppo.matmul, kernel, x)[1](jnp.array(dy))
+    assert_allclose(d_kernel, dy @ x.T, atol=1e-5)
+    assert_allclose(dx, kernel.T @ dy, atol=1e-5)
+
+
 def test_the_torso_is_the_nature_cnn():
     images = np.random.default_rng(0).integers(0, 256, (2, 4, 84, 84), np.uint8)
     torso, blocks = ppo.Torso(()), ppo.preprocess(images, None)
@@ -123,7 +130,9 @@ def test_the_torso_is_the_nature_cnn():
         kernel = kernel.reshape(size // stride, size // stride, stride, stride, x.shape[1], -1)
         kernel = kernel.transpose(5, 4, 0, 2, 1, 3).reshape(-1, x.shape[1], size, size)
         x = jax.nn.relu(lax.conv(x, kernel, (stride, stride), "VALID"))
-    expected = jax.nn.relu(x.transpose(0, 2, 3, 1).reshape(2, 3136) @ variables["params"]["kernel"].T)
+    expected = jax.nn.relu(
+        variables["params"]["Dense_0"]["kernel"] @ x.transpose(2, 3, 1, 0).reshape(3136, 2)
+    )
     assert_allclose(features, expected, atol=1e-4)
 
 

@@ -1,0 +1,142 @@
+"""`anakin_ppo.py` as a whole. Its maths is that of `sebulba_ppo.py`, as `test_twins.py` shows."""
+
+import functools
+import os
+import re
+import signal
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import anakin_ppo as ppo
+import harness
+import toy_jax_envs
+import utils
+from harness import assert_same_state, latest, series
+
+call = functools.partial(harness.call, "anakin_ppo")
+SHORT = "--num-steps 32 --total-timesteps 1024 --eval-episodes 2"
+
+
+def test_cartpole_is_solved_with_the_defaults():
+    before, *_, after = call("--target-return 475").eval_returns
+    assert before < 50 and after >= 475
+
+
+def test_a_time_limit_is_not_taken_for_the_end():
+    limit = """--env-kwargs '{"max_steps_in_episode": 4}'"""
+    result = call(f"--env-id toy_jax_envs:Pension {limit} --gamma 0.9 --total-timesteps 6e4")
+    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
+    assert series(result.run_dir, "env/time")[-1][1] > 3.5
+
+
+def test_actions_are_learned_within_odd_bounds():
+    result = call("--env-id toy_jax_envs:Darts --total-timesteps 4e4")
+    assert_allclose(ppo.load_policy(result.run_dir, deterministic=True)([0]), [7, -2.5], atol=0.3)
+
+
+@pytest.mark.parametrize(("cls", "pay"), [(toy_jax_envs.Toy, 1), (toy_jax_envs.Doubled, 2)])
+def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cls, pay):
+    env = ppo.Env(cls, {"max_steps_in_episode": 3})
+    args = utils.fill_defaults(ppo.Args(num_steps=7, gamma=0.5), ppo.DEFAULTS, "discrete")
+    agent = jax.tree.map(lambda x: x[0], ppo.init_agents(args, env, np.array([1])))
+    network, policy = ppo.make_network(args, env.spaces), agent.learner.policy
+    actor = jax.tree.map(lambda x: x[0], agent.actors)
+    after, rollout, episodes = jax.jit(ppo.collect, static_argnums=(1, 2))(args, env, network, policy, actor)
+    assert rollout.obs[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert rollout.truncated.tolist() == [0, 0, 1, 0, 0, 1, 0] and not rollout.terminated.any()
+    assert (rollout.return_so_far / pay).tolist() == [1, 1.5, 1.75, 1, 1.5, 1.75, 1]
+    assert_allclose(rollout.next_value, network.apply(policy.params, rollout.obs + 1)[1], atol=1e-5)
+    assert (episodes["episodes"], episodes["charts/episodic_return"]) == (2, 6 * pay)
+    assert after.env_state.luck != actor.env_state.luck
+
+
+def test_each_seed_is_the_single_run_with_that_seed():
+    many = call(f"{SHORT} --total-timesteps 256 --num-seeds 3 --run-dir many")
+    one = call(f"{SHORT} --total-timesteps 256 --seed 2 --run-dir one")
+    for name, array in latest("one").arrays.items():
+        assert_allclose(latest("many").arrays[name][1], array[0], atol=1e-4, err_msg=name)
+    each = [series("many", f"seed{seed}/eval/return")[-1][1] for seed in (1, 2, 3)]
+    assert len(set(each)) > 1 and each[1] == one.eval_returns[-1]
+    assert many.eval_returns[-1] == pytest.approx(np.mean(each))
+    assert series("many", "eval/return_std")[-1][1] == pytest.approx(np.std(each))
+    assert series("many", "seed3/charts/episodic_return")
+    assert call("--evaluate many --eval-seed 3").eval_returns == each[2:]
+    picked, single = ppo.load_policy("many", seed=2), ppo.load_policy("one")
+    jax.tree.map(functools.partial(assert_allclose, atol=1e-4), picked.policy, single.policy)
+    with pytest.raises(utils.UsageError, match="no seed 4; give one from 1 to 3"):
+        ppo.load_policy("many", seed=4)
+
+
+def test_a_seed_that_diverges_is_reported_and_the_others_go_on(capsys):
+    flags = f"""--env-id toy_jax_envs:Cursed --env-kwargs '{{"share": 0.005}}' {SHORT} --num-seeds 8"""
+    assert call(f"{flags} --run-dir run").eval_returns[-1] == 7
+    arrays = latest("run").arrays
+    reported = [int(seed) for seed in re.findall(r"seed (\d) diverged", capsys.readouterr().out)]
+    assert 0 < len(reported) < 8 and sorted(reported) == list(1 + np.flatnonzero(arrays["diverged"]))
+    assert all(np.isfinite(array).all() for array in arrays.values())
+    with pytest.raises(FloatingPointError, match=r"nan at step \d+"):
+        call("--resume run --total-timesteps 1e5")
+
+
+def test_many_seeds_start_on_two_cores():
+    """Initialised in one vmap, the seeds' QR factorisations deadlocked a small pool of threads."""
+    status, output = harness.shell("anakin_ppo", f"{SHORT} --num-seeds 16 --eval-episodes 0")
+    assert status == 0 and "16 seed(s)" in output
+
+
+def test_a_stopped_and_resumed_run_ends_bit_for_bit():
+    flags = "--num-steps 32 --total-timesteps 2e5 --eval-episodes 2"
+    call(f"{flags} --run-dir whole")
+    with harness.launch("anakin_ppo", f"{flags} --chunk-cycles 1 --run-dir parts") as process:
+        harness.wait_for(lambda: harness.steps_of("parts"), process)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    assert latest("parts").meta["step"] < 2e5
+    call("--resume parts --chunk-cycles 7")
+    assert_same_state("whole", "parts")
+
+
+def test_layouts_agree_to_rounding():
+    call(f"{SHORT} --total-timesteps 128 --run-dir one")
+    call(f"{SHORT} --total-timesteps 128 --learner-device-ids 0 1 --run-dir two")
+    assert_same_state("one", "two", 1e-4)
+
+
+def test_the_documented_search_compiles_once(monkeypatch):
+    manual = (harness.ROOT / "docs/anakin_ppo.md").read_text()
+    example = re.search(r"```python\n(.*?)```", manual, re.S)[1].replace("100_000", "1_000")
+    traces, loss = [], ppo.ppo_loss
+    monkeypatch.setattr(ppo, "ppo_loss", lambda *inputs: traces.append(1) or loss(*inputs))
+    exec(example, scope := {})
+    assert len(traces) == 1 and len(os.listdir("runs")) == len(scope["scores"]) == 20
+    assert len(set(scope["scores"].values())) > 10
+
+
+@pytest.mark.parametrize("env_id", ["toy_jax_envs:Mixed", "toy_jax_envs:Picture", "Breakout-MinAtar"])
+def test_other_observations_train(env_id):
+    result = call(f"--env-id {env_id} --num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 0")
+    assert result.steps == 64 and series(result.run_dir, "losses/entropy")[0][1] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id Breakout-v5", "sebulba_ppo.py"),
+        ("--env-id ALE/Pong-v5", "sebulba_ppo.py"),
+        ("--env-id toy_envs:Toy", "sebulba_ppo.py"),
+        ("--env-id Breakout-minatar", "Did you mean Breakout-MinAtar"),
+        ("""--env-kwargs '{"colour": 1}'""", "colour"),
+        ("--learner-device-ids 0 1 2", "try 3 or 6"),
+        ("--num-seeds 0", "--num-seeds is 0"),
+        ("--num-seeds 1e8", "GB.*lower --num-seeds"),
+        ("--eval-seed 1", "add --evaluate"),
+        ("--env-id toy_jax_envs:Toy --capture-video", "cannot render"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
+    with pytest.raises(utils.UsageError, match=message):
+        call(flags)
+    assert not os.listdir()

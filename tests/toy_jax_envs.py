@@ -1,0 +1,94 @@
+"""gymnax envs whose right answers are known."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from gymnax.environments import environment, spaces
+
+
+@struct.dataclass
+class State(environment.EnvState):
+    luck: jax.Array  # uniform in [0, 1), drawn at each reset
+
+
+class Toy(environment.Environment):
+    """Observes the step count, and pays 1 a step for 7 steps."""
+
+    @property
+    def default_params(self):
+        return environment.EnvParams(max_steps_in_episode=7)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 10, (1,))
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    def get_obs(self, state, params=None, key=None):
+        return jnp.float32([state.time])
+
+    def outcome(self, state, action):
+        return 1.0, False
+
+    def reset_env(self, key, params):
+        state = State(time=0, luck=jax.random.uniform(key))
+        return self.get_obs(state), state
+
+    def step_env(self, key, state, action, params):
+        state = state.replace(time=state.time + 1)
+        return self.get_obs(state), state, *self.outcome(state, action), {"time": state.time}
+
+
+class Doubled(Toy):
+    """Has a `step` of its own, as a wrapper does."""
+
+    def step(self, key, state, action, params=None):
+        obs, state, reward, *rest = super().step(key, state, action, params)
+        return obs, state, 2 * reward, *rest
+
+
+class Pension(Toy):
+    """1 a step, or 6 at once and the end. At gamma 0.9 staying is worth 10, if the limit bootstraps."""
+
+    def get_obs(self, state, params=None, key=None):
+        return jnp.ones(1)
+
+    def outcome(self, state, action):
+        return jnp.where(action, 6.0, 1.0), action == 1
+
+
+class Darts(Toy):
+    """One throw at (7, -2.5). Outside its bounds the reward is NaN."""
+
+    def action_space(self, params):
+        return spaces.Box(jnp.array([2.0, -3.0]), jnp.array([10.0, -1.0]), (2,))
+
+    def outcome(self, state, action):
+        miss = jnp.abs((action - jnp.array([7, -2.5])) / jnp.array([4, 1])).sum()
+        return jnp.where(self.action_space(None).contains(action), -miss, jnp.nan), True
+
+
+class Cursed(Toy):
+    """A share of the episodes has NaN rewards."""
+
+    def __init__(self, share):
+        self.share = share
+
+    def outcome(self, state, action):
+        return jnp.where(state.luck < self.share, jnp.nan, 1.0), False
+
+
+class Mixed(Toy):
+    def observation_space(self, params):
+        return spaces.Dict({"time": spaces.Discrete(8), "luck": spaces.Box(0, 1, ())})
+
+    def get_obs(self, state, params=None, key=None):
+        return {"time": jnp.int32(state.time), "luck": state.luck}
+
+
+class Picture(Toy):
+    def observation_space(self, params):
+        return spaces.Box(0, 1, (36, 36, 3))
+
+    def get_obs(self, state, params=None, key=None):
+        return jnp.full((36, 36, 3), state.luck)

@@ -854,9 +854,9 @@ def check(args: Args, env: Env, learners: int) -> None:
         steps > args.num_minibatches or not args.norm_adv,
         "a minibatch of one step has no spread of advantages; lower --num-minibatches, or use --no-norm-adv.",
     )
-    first = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
+    env_size = sum(x.size for x in jax.tree.leaves(jax.eval_shape(env.reset, jax.random.PRNGKey(0))))
     widths = (spaces.blank_obs.size, *args.hidden_sizes)
-    size = (16 * optax.tree.size(first) + 8 * sum(widths) + 64) * max(steps, args.eval_episodes)
+    size = (16 * env_size + 8 * sum(widths) + 64) * max(steps, args.eval_episodes)
     size += sum(40 * a * b for a, b in zip(widths, widths[1:]))
     cure = "lower --num-seeds, --num-envs, --num-steps, --eval-episodes or --hidden-sizes"
     utils.require_memory(size * args.num_seeds, "rollouts and networks", cure)

@@ -7,6 +7,7 @@ import pytest
 # Before JAX is imported. Workers and subprocesses inherit these, and so compile each program once.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # short runs are mostly compiling
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["SDL_VIDEODRIVER"] = os.environ["SDL_AUDIODRIVER"] = "dummy"

@@ -78,7 +78,7 @@ def test_a_seed_that_diverges_is_reported_and_the_others_go_on(capsys):
     assert 0 < len(reported) < 8 and sorted(reported) == list(1 + np.flatnonzero(arrays["diverged"]))
     assert all(np.isfinite(array).all() for array in arrays.values())
     with pytest.raises(FloatingPointError, match=r"nan at step \d+"):
-        call("--resume run --total-timesteps 1e5")
+        call("--resume run --env-id toy_jax_envs:Cursed --total-timesteps 1e5")
 
 
 def test_many_seeds_start_on_two_cores():

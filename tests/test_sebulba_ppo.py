@@ -22,7 +22,8 @@ call = functools.partial(harness.call, "sebulba_ppo")
 SHORT = "--num-steps 32 --total-timesteps 1024 --eval-episodes 2"
 
 
-def test_cartpole_is_solved_with_the_defaults():
+def test_cartpole_is_solved_with_the_defaults(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     status, output = shell("sebulba_ppo", "--env-id CartPole-v1 --target-return 475")
     (folder,) = Path("runs").glob("CartPole-v1__sebulba_ppo__1__*")
     (_, before), *_, (step, after) = series(folder, "eval/return")

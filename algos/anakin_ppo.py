@@ -351,9 +351,7 @@ class Env:
 
         own = inspect.signature(cls).parameters
         self.env = env = cls(**{key: value for key, value in kwargs.items() if key in own})
-        self.params = env.default_params.replace(
-            **{key: value for key, value in kwargs.items() if key not in own}
-        )
+        self.params = env.default_params.replace(**{key: kwargs[key] for key in kwargs.keys() - own})
         both = env.observation_space(self.params), env.action_space(self.params)
         self.spaces = utils.Spaces.of(*map(spaces.gymnax_space_to_gym_space, both))
         self.stock_step = type(env).step is environment.Environment.step
@@ -547,7 +545,9 @@ def learn(
         state = state._replace(return_moments=moments)
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    steps = Batch(*map(flatten, (*rollout[:4], advantage, advantage + rollout.value)))
+    target = advantage + rollout.value
+    steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, target)
+    steps = jax.tree.map(flatten, steps)
     steps = steps._replace(obs=preprocess(steps.obs, seen))
     learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
 
@@ -572,7 +572,7 @@ class Agents(NamedTuple):
     diverged: Array
 
 
-LAYOUT = Agents._make([P("seed"), P("seed", "learner"), P("seed")])
+LAYOUT = Agents._make([P("seed"), P("seed", "learner"), P("seed")])  # over the mesh's two axes
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -723,19 +723,15 @@ def evaluate(args: Args, env: Env, agents: Agents, folder: Path, step: int) -> d
                 video.add(env.render(*jax.device_get(now[1:])))
                 now = play_step(args, env, policy, *now)[0]
     scores = {"eval/return": returns.mean(1, np.float64), "eval/length": lengths.mean(1)}
-    return (
-        {"eval/return": math.nan}
-        | over_seeds(args, scores, chosen)
-        | {"eval/cut_off": (~ended[chosen]).sum()}
-    )
+    row = over_seeds(args, scores, chosen) | {"eval/cut_off": (~ended[chosen]).sum()}
+    return {"eval/return": math.nan} | row
 
 
 def choose_seeds(args: Args, agents: Agents, seed: int | None) -> np.ndarray:
     """A mask: the given seed, or else all that have not diverged."""
     seeds = seeds_of(args)
-    utils.require(
-        seed in (None, *seeds), f"the run has no seed {seed}; give one from {seeds[0]} to {seeds[-1]}."
-    )
+    cure = f"give one from {seeds[0]} to {seeds[-1]}"
+    utils.require(seed in (None, *seeds), f"the run has no seed {seed}; {cure}.")
     return ~np.asarray(agents.diverged) if seed is None else seeds == seed
 
 
@@ -789,11 +785,9 @@ def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
         with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
             jax.config.update("jax_num_cpu_devices", max(ids) + 1)
     devices = jax.local_devices()
+    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
     for i in ids:
-        found = f"JAX has {len(devices)} {devices[0].platform} device(s) here"
-        utils.require(
-            0 <= i < len(devices), f"there is no device {i}: {found}; give ids from 0 to {len(devices) - 1}."
-        )
+        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
     return [[devices[i] for i in id_list] for id_list in id_lists]
 
 
@@ -831,9 +825,7 @@ def make_env(cls: Any, kwargs_json: str) -> Env:
     try:
         return Env(cls, json.loads(kwargs_json))
     except (TypeError, NotImplementedError) as error:
-        raise utils.UsageError(
-            f"cannot make {cls.__name__}: {error}. Check --env-kwargs and its spaces."
-        ) from None
+        raise utils.UsageError(f"cannot make {cls.__name__}: {error}. Check --env-kwargs.") from None
 
 
 def check(args: Args, env: Env, learners: int) -> None:

@@ -447,9 +447,8 @@ class Actor(threading.Thread):
 def start_actors(args: Args, network: ActorCritic, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
     size = args.num_envs // len(homes)
-    actors = [
-        Actor(args, network, home, range(i * size, (i + 1) * size), start) for i, home in enumerate(homes)
-    ]
+    shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
+    actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
     for actor in actors:
         actor.start()
     try:
@@ -562,7 +561,9 @@ def learn(
         state = state._replace(return_moments=moments)
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    steps = Batch(*map(flatten, (*rollout[:4], advantage, advantage + rollout.value)))
+    target = advantage + rollout.value
+    steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, target)
+    steps = jax.tree.map(flatten, steps)
     steps = steps._replace(obs=preprocess(steps.obs, seen))
     learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
 
@@ -620,9 +621,8 @@ def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run
 
 def bottleneck(args: Args, run: utils.Run) -> str:
     """One line on which side limited the run, and what to try."""
-    actors_waited, learner_waited = (
-        np.median(run.waits[f"time/{side}_wait"]) for side in ("actor", "learner")
-    )
+    actors_waited = np.median(run.waits["time/actor_wait"])
+    learner_waited = np.median(run.waits["time/learner_wait"])
     if actors_waited > learner_waited:
         side, cures = "the learner", ["more --learner-device-ids", "fewer --update-epochs"]
     else:
@@ -699,11 +699,9 @@ def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
         with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
             jax.config.update("jax_num_cpu_devices", max(ids) + 1)
     devices = jax.local_devices()
+    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
     for i in ids:
-        found = f"JAX has {len(devices)} {devices[0].platform} device(s) here"
-        utils.require(
-            0 <= i < len(devices), f"there is no device {i}: {found}; give ids from 0 to {len(devices) - 1}."
-        )
+        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
     return [[devices[i] for i in id_list] for id_list in id_lists]
 
 

@@ -619,6 +619,10 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise SaveError(f"cannot write {path}: {error.strerror}. Make room, then use --resume.") from None
 
 
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(value, indent=2, default=plain).encode())
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return parse_object(path.read_text(encoding="utf-8-sig"))
@@ -748,9 +752,8 @@ class Logs:
         if path.exists():
             with path.open(newline="", encoding="utf-8-sig") as old:
                 rows = [row for row in itertools.islice(csv.reader(old), 1, keep + 1) if len(row) == 4]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-            [["step", "seconds", "tag", "value"], *rows]
-        )
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([["step", "seconds", "tag", "value"], *rows])
         write_atomically(path, text.getvalue().encode())
         self.rows, self.csv = len(rows), path.open("a", newline="", encoding="utf-8")
         for stale in folder.glob("events.out.tfevents.*.cleanpod"):
@@ -898,16 +901,9 @@ class Run:
             for package in ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "gymnax"):
                 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                     versions[package] = importlib.metadata.version(package)
-            info = {
-                "format": FORMAT,
-                "script": self.script.stem,
-                "id": uuid.uuid4().hex,
-                "versions": versions,
-            }
-            write_atomically(self.dir / "run.json", json.dumps(info, indent=2).encode())
-        write_atomically(
-            self.dir / "args.json", json.dumps(vars(self.args), indent=2, default=plain).encode()
-        )
+            info = {"format": FORMAT, "script": self.script.stem, "id": uuid.uuid4().hex}
+            write_json(self.dir / "run.json", info | {"versions": versions})
+        write_json(self.dir / "args.json", vars(self.args))
         return read_json(self.dir / "run.json")["id"]
 
     @property
@@ -917,9 +913,7 @@ class Run:
         if scores and args.target_return is not None and scores[-1] >= args.target_return:
             return f"stopped early at step {self.step:,}: reached --target-return {args.target_return:g}"
         if scores and args.patience and len(scores) - 1 - int(np.argmax(scores)) >= args.patience:
-            return (
-                f"stopped early at step {self.step:,}: no better evaluation within --patience {args.patience}"
-            )
+            return f"stopped early at step {self.step:,}: no new best within --patience {args.patience}"
         if self.step >= args.total_timesteps:
             return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
         return ""
@@ -942,9 +936,8 @@ class Run:
 
     @property
     def checkpoint_due(self) -> bool:
-        return self.best_step == self.step or self.interval_passed(
-            self.saved_step, self.args.checkpoint_every
-        )
+        new_best = self.best_step == self.step
+        return new_best or self.interval_passed(self.saved_step, self.args.checkpoint_every)
 
     @property
     def result(self) -> Result:
@@ -1000,9 +993,8 @@ class Run:
             line = f"step {self.step:,}/{total:,}  return {score}  {speed:,.0f} steps/s  {left} left"
             if terminal:
                 width = shutil.get_terminal_size().columns - 1
-                line = "\r" + tqdm.format_meter(
-                    self.step, total, 0, width, bar_format="{percentage:3.0f}%|{bar}| " + line
-                )
+                layout = "{percentage:3.0f}%|{bar}| " + line
+                line = "\r" + tqdm.format_meter(self.step, total, 0, width, bar_format=layout)
             print(line, end="" if terminal else "\n", flush=True)
 
     def say(self, message: str) -> None:

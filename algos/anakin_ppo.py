@@ -63,6 +63,7 @@ class Args:
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[int, ...] = (64, 64)  # of the torso on vectors
+    relu: bool = AUTO  # in that torso, instead of tanh
 
     learner_device_ids: tuple[int, ...] | None = None  # by default as many as can share the seeds evenly
     chunk_cycles: int = AUTO  # cycles between visits to the host, which logs and answers signals
@@ -88,20 +89,21 @@ class Args:
 
 # fmt: off
 DEFAULTS: utils.Defaults = {
-    "kind":             ("pixels",   "grid",    "discrete", "continuous"),
-    "total_timesteps":  (10_000_000, 5_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          64,        4,          32),
-    "num_steps":        (128,        128,       128,        128),
-    "update_epochs":    (4,          4,         4,          10),
-    "num_minibatches":  (4,          8,         4,          8),
-    "learning_rate":    (2.5e-4,     5e-3,      1e-3,       2e-3),
-    "clip_coef":        (0.1,        0.2,       0.2,        0.2),
-    "ent_coef":         (0.01,       0.01,      0.01,       0.0),
-    "norm_obs":         (False,      False,     True,       True),
-    "norm_reward":      (False,      True,      True,       True),
-    "shared_torso":     (True,       False,     False,      False),
-    "checkpoint_every": (100_000,    1_000_000, 100_000,    100_000),
-    "eval_every":       (1_000_000,  1_000_000, 125_000,    200_000),
+    "kind":             ("pixels",   "grid",     "discrete", "continuous"),
+    "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
+    "num_envs":         (8,          64,         4,          32),
+    "num_steps":        (128,        128,        128,        128),
+    "update_epochs":    (4,          4,          4,          10),
+    "num_minibatches":  (4,          8,          4,          8),
+    "learning_rate":    (2.5e-4,     5e-3,       1e-3,       2e-3),
+    "clip_coef":        (0.1,        0.2,        0.2,        0.2),
+    "ent_coef":         (0.01,       0.01,       0.01,       0.0),
+    "norm_obs":         (False,      False,      True,       True),
+    "norm_reward":      (False,      True,       True,       True),
+    "shared_torso":     (True,       False,      False,      False),
+    "relu":             (False,      True,       False,      False),
+    "checkpoint_every": (100_000,    1_000_000,  100_000,    100_000),
+    "eval_every":       (1_000_000,  1_000_000,  125_000,    200_000),
 }
 # fmt: on
 
@@ -141,6 +143,7 @@ class Gaussian(NamedTuple):
 
 class Torso(nn.Module):
     hidden_sizes: tuple[int, ...]
+    relu: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -148,7 +151,7 @@ class Torso(nn.Module):
         if x.ndim == 2:
             x = x.T
             for size in self.hidden_sizes:
-                x = nn.tanh(Dense(size)(x))
+                x = (nn.relu if self.relu else nn.tanh)(Dense(size)(x))
             return x
         # The Nature CNN. A 2x2 convolution over s x s blocks is a 2s x 2s convolution with stride s.
         x = nn.relu(conv(32, 2)(x / 255))  # 8x8, stride 4: `preprocess` made the blocks
@@ -162,13 +165,14 @@ class ActorCritic(nn.Module):
     discrete: bool
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
+    relu: bool
 
     @nn.compact
     def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
         """The action distribution and the value [B] of preprocessed observations."""
-        features = Torso(self.hidden_sizes)(x)
+        features = Torso(self.hidden_sizes, self.relu)(x)
         head = Dense(self.num_actions, gain=0.01, name="policy")(features).T
-        features = features if self.shared_torso else Torso(self.hidden_sizes)(x)
+        features = features if self.shared_torso else Torso(self.hidden_sizes, self.relu)(x)
         (value,) = Dense(1, gain=1.0, name="value")(features)
         if self.discrete:
             return Categorical(head), value
@@ -469,7 +473,8 @@ class LearnerState(NamedTuple):
 
 
 def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, tuple(args.hidden_sizes))
+    torso = args.shared_torso, tuple(args.hidden_sizes), args.relu
+    return ActorCritic(spaces.num_actions, spaces.discrete, *torso)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:

@@ -65,6 +65,7 @@ class Args:
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[int, ...] = (64, 64)  # of the torso on vectors
+    relu: bool = False  # in that torso, instead of tanh
 
     policy_lag: int = AUTO  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
@@ -146,6 +147,7 @@ class Gaussian(NamedTuple):
 
 class Torso(nn.Module):
     hidden_sizes: tuple[int, ...]
+    relu: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -153,7 +155,7 @@ class Torso(nn.Module):
         if x.ndim == 2:
             x = x.T
             for size in self.hidden_sizes:
-                x = nn.tanh(Dense(size)(x))
+                x = (nn.relu if self.relu else nn.tanh)(Dense(size)(x))
             return x
         # The Nature CNN. A 2x2 convolution over s x s blocks is a 2s x 2s convolution with stride s.
         x = nn.relu(conv(32, 2)(x / 255))  # 8x8, stride 4: `preprocess` made the blocks
@@ -167,13 +169,14 @@ class ActorCritic(nn.Module):
     discrete: bool
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
+    relu: bool
 
     @nn.compact
     def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
         """The action distribution and the value [B] of preprocessed observations."""
-        features = Torso(self.hidden_sizes)(x)
+        features = Torso(self.hidden_sizes, self.relu)(x)
         head = Dense(self.num_actions, gain=0.01, name="policy")(features).T
-        features = features if self.shared_torso else Torso(self.hidden_sizes)(x)
+        features = features if self.shared_torso else Torso(self.hidden_sizes, self.relu)(x)
         (value,) = Dense(1, gain=1.0, name="value")(features)
         if self.discrete:
             return Categorical(head), value
@@ -485,7 +488,8 @@ class LearnerState(NamedTuple):
 
 
 def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, tuple(args.hidden_sizes))
+    torso = args.shared_torso, tuple(args.hidden_sizes), args.relu
+    return ActorCritic(spaces.num_actions, spaces.discrete, *torso)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:

@@ -38,8 +38,10 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 10240"
     cartpole = "--env-id CartPole-v1 --num-envs 4 --total-timesteps"
 
-    def anakin(flags: str) -> dict[str, list[str]]:
-        return {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": ours("anakin_ppo", flags)}
+    def anakin(flags: str, chunk: int) -> dict[str, list[str]]:
+        """`chunk` is the default in a run of full length. The peer has tanh on every env."""
+        own = ours("anakin_ppo", f"{flags} --no-relu --chunk-cycles {chunk}")
+        return {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": own}
 
     return {
         "breakout": {
@@ -52,11 +54,11 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
             "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
             "sebulba_ppo, lag 1": ours("sebulba_ppo", f"{cartpole} 102400 --policy-lag 1"),
         },
-        "anakin-cartpole": anakin(f"{cartpole} 512000"),
-        "anakin-16-seeds": anakin(f"{cartpole} 102400 --num-seeds 16"),
-        "anakin-256-seeds": anakin(f"{cartpole} 10240 --num-seeds 256"),
+        "anakin-cartpole": anakin(f"{cartpole} 512000", 9),
+        "anakin-16-seeds": anakin(f"{cartpole} 51200 --num-seeds 16", 3),
+        "anakin-256-seeds": anakin(f"{cartpole} 10240 --num-seeds 256", 1),
         "anakin-minatar": anakin(
-            "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680"
+            "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680", 1
         ),
     }
 

@@ -122,7 +122,7 @@ def test_matmul_has_the_plain_gradient():
 
 def test_the_torso_is_the_nature_cnn():
     images = np.random.default_rng(0).integers(0, 256, (2, 4, 84, 84), np.uint8)
-    torso, blocks = ppo.Torso(()), ppo.preprocess(images, None)
+    torso, blocks = ppo.Torso((), False), ppo.preprocess(images, None)
     features, variables = jax.jit(torso.init_with_output)(jax.random.key(0), blocks)
     x = images / np.float32(255)
     for layer, (size, stride) in enumerate([(8, 4), (4, 2), (3, 1)]):
@@ -137,7 +137,7 @@ def test_the_torso_is_the_nature_cnn():
 
 
 def test_orthogonal_gains():
-    params = ppo.ActorCritic(3, True, False, (8,)).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
+    params = ppo.ActorCritic(3, True, False, (8,), False).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
     layers = [params["Torso_0"]["Dense_0"], params["Torso_1"]["Dense_0"], params["policy"], params["value"]]
     for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), 0.01, 1]):
         assert_allclose(np.linalg.svd(layer["kernel"], compute_uv=False), gain, rtol=1e-4)

@@ -35,7 +35,7 @@ def peer(name: str, flags: str, python: str = sys.executable) -> list[str]:
 
 def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     """Case -> side -> command. Ratios are to the first side."""
-    breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 10240"
+    breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 8192"
     cartpole = "--env-id CartPole-v1 --num-envs 4 --total-timesteps"
 
     def anakin(flags: str, chunk: int) -> dict[str, list[str]]:
@@ -47,12 +47,10 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         "breakout": {
             "Stable-Baselines3": peer("sb3_ppo", breakout),
             "sebulba_ppo": ours("sebulba_ppo", breakout),
-            "sebulba_ppo, lag 0": ours("sebulba_ppo", f"{breakout} --policy-lag 0"),
         },
         "cartpole": {
             "Stable-Baselines3": peer("sb3_ppo", f"{cartpole} 25600"),
             "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
-            "sebulba_ppo, lag 1": ours("sebulba_ppo", f"{cartpole} 102400 --policy-lag 1"),
         },
         "anakin-cartpole": anakin(f"{cartpole} 512000", 9),
         "anakin-16-seeds": anakin(f"{cartpole} 51200 --num-seeds 16", 3),

@@ -694,7 +694,7 @@ def safe_to_import(env_id: str, folder: Path) -> bool:
         return False
     spec = importlib.util.find_spec(names[0])
     places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    for place in (Path(p).resolve() for p in places or [names[0]]):
+    for place in (Path(p).resolve() for p in [*places, names[0]]):  # the working folder is searched too
         if place.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(place):
             return False
     return True
@@ -770,7 +770,11 @@ class Logs:
         if args.track:
             import wandb
 
-            where = {"project": args.wandb_project_name, "entity": args.wandb_entity, "dir": folder}
+            where = {
+                "project": args.wandb_project_name,
+                "entity": args.wandb_entity,
+                "dir": folder.absolute(),
+            }
             self.wandb = wandb.init(**where, id=run_id, resume="allow", name=folder.name, config=flags)
             self.wandb.define_metric("*", step_metric="global_step")
 

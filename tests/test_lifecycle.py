@@ -217,8 +217,10 @@ def test_bad_input_exits_2_without_a_traceback(script):
 
 
 @pytest.mark.parametrize("env_id", ["run.payload:Env-v0", "run.payload:make_env", "os:getcwd"])
-def test_a_folder_cannot_run_code(script, start, env_id):
+def test_a_folder_cannot_run_code(script, start, env_id, monkeypatch):
     start()
+    Path("elsewhere/run").mkdir(parents=True)  # a namesake on the path must not vouch for the folder
+    monkeypatch.syspath_prepend(Path("elsewhere").absolute())
     Path("run/payload.py").write_text("open('ran', 'w')")
     saved = json.loads(Path("run/args.json").read_text())
     Path("run/args.json").write_text(json.dumps(saved | {"env_id": env_id}))

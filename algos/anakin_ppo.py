@@ -160,7 +160,7 @@ class Torso(nn.Module):
         return nn.relu(Dense(512)(x.reshape(len(x), -1).T))
 
 
-class ActorCritic(nn.Module):
+class Network(nn.Module):
     num_actions: int
     discrete: bool
     shared_torso: bool
@@ -418,7 +418,7 @@ def draw_noise(key: Array, shape: tuple[int, ...], spaces: utils.Spaces) -> Arra
     return (jax.random.gumbel if spaces.discrete else jax.random.normal)(key, (*shape, spaces.num_actions))
 
 
-def act(network: ActorCritic, policy: Policy, obs: Array, noise: Array) -> Array:
+def act(network: Network, policy: Policy, obs: Array, noise: Array) -> Array:
     """The action for one raw observation."""
     return network.apply(policy.params, preprocess(obs[None], policy.obs_moments))[0].sample(noise)[0]
 
@@ -428,7 +428,7 @@ def choose(condition: Array, a: Any, b: Any) -> Any:
 
 
 def collect(
-    args: Args, env: Env, network: ActorCritic, policy: Policy, actor: ActorState
+    args: Args, env: Env, network: Network, policy: Policy, actor: ActorState
 ) -> tuple[ActorState, Rollout, dict[str, Array]]:
     """One env's rollout [T, ...], and sums over the episodes that ended in it.
 
@@ -472,9 +472,9 @@ class LearnerState(NamedTuple):
     key: Array
 
 
-def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
+def make_network(args: Args, spaces: utils.Spaces) -> Network:
     torso = args.shared_torso, tuple(args.hidden_sizes), args.relu
-    return ActorCritic(spaces.num_actions, spaces.discrete, *torso)
+    return Network(spaces.num_actions, spaces.discrete, *torso)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -484,7 +484,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> LearnerState:
+def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
     def no_samples(shape: tuple[int, ...]) -> Moments:
         return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
@@ -512,7 +512,7 @@ def shuffle(key: Array, args: Args) -> Array:
 
 
 def update(
-    args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
+    args: Args, network: Network, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, dict[str, Array]]:
     """One gradient step on a minibatch, of which each device has a share."""
 
@@ -530,7 +530,7 @@ def update(
 
 def learn(
     args: Args,
-    network: ActorCritic,
+    network: Network,
     state: LearnerState,
     rollout: Rollout,
     seen: Moments | None,

@@ -164,7 +164,7 @@ class Torso(nn.Module):
         return nn.relu(Dense(512)(x.reshape(len(x), -1).T))
 
 
-class ActorCritic(nn.Module):
+class Network(nn.Module):
     num_actions: int
     discrete: bool
     shared_torso: bool
@@ -352,14 +352,14 @@ def ppo_loss(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def act(network: ActorCritic, policy: Policy, obs: Any, noise: Any) -> Array:
+def act(network: Network, policy: Policy, obs: Any, noise: Any) -> Array:
     """[B, 2 + A]: value, log-probability and action side by side, as each array fetched costs time."""
     dist, value = network.apply(policy.params, preprocess(obs, policy.obs_moments))
     action = dist.sample(noise)
     return jnp.column_stack([jnp.asarray(value), dist.log_prob(action), action])
 
 
-def bind(network: ActorCritic, policy: Policy) -> Callable[[Any, Any], Array]:
+def bind(network: Network, policy: Policy) -> Callable[[Any, Any], Array]:
     """`act` for one policy. A call costs microseconds per array passed, so small arrays go as one."""
     if optax.tree.size(policy) > 100_000:
         return functools.partial(act, network, policy)
@@ -368,7 +368,7 @@ def bind(network: ActorCritic, policy: Policy) -> Callable[[Any, Any], Array]:
 
 
 @functools.lru_cache(maxsize=8)
-def act_on_flat(network: ActorCritic, unravel: Callable[[Array], Policy]) -> Callable[..., Array]:
+def act_on_flat(network: Network, unravel: Callable[[Array], Policy]) -> Callable[..., Array]:
     return jax.jit(lambda flat, obs, noise: act(network, unravel(flat), obs, noise))
 
 
@@ -388,7 +388,7 @@ class Delivery(NamedTuple):
 class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
-    def __init__(self, args: Args, network: ActorCritic, device: Any, indices: range, start: int) -> None:
+    def __init__(self, args: Args, network: Network, device: Any, indices: range, start: int) -> None:
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
         self.args, self.network, self.device = args, network, device
         self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
@@ -447,7 +447,7 @@ class Actor(threading.Thread):
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, network: ActorCritic, devices: list[Any], start: int) -> Iterator[list[Actor]]:
+def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
     size = args.num_envs // len(homes)
     shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
@@ -472,7 +472,7 @@ def receive(actors: list[Actor], run: utils.Run) -> list[Delivery]:
         with contextlib.suppress(queue.Empty):
             deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
         for actor in actors:
-            if actor.error:
+            if actor.error and not run.signal:  # which may have ended a simulator's process too
                 raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
     return deliveries
 
@@ -487,9 +487,9 @@ class LearnerState(NamedTuple):
     key: Array
 
 
-def make_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
+def make_network(args: Args, spaces: utils.Spaces) -> Network:
     torso = args.shared_torso, tuple(args.hidden_sizes), args.relu
-    return ActorCritic(spaces.num_actions, spaces.discrete, *torso)
+    return Network(spaces.num_actions, spaces.discrete, *torso)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -499,7 +499,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> LearnerState:
+def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
     def no_samples(shape: tuple[int, ...]) -> Moments:
         return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
@@ -527,7 +527,7 @@ def shuffle(key: Array, args: Args) -> Array:
 
 
 def update(
-    args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
+    args: Args, network: Network, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, dict[str, Array]]:
     """One gradient step on a minibatch, of which each device has a share."""
 
@@ -545,7 +545,7 @@ def update(
 
 def learn(
     args: Args,
-    network: ActorCritic,
+    network: Network,
     state: LearnerState,
     rollout: Rollout,
     seen: Moments | None,
@@ -585,13 +585,13 @@ def learn(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-def learn_on_mesh(mesh: Mesh, args: Args, network: ActorCritic, *inputs: Any) -> Any:
+def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
     """`learn` on every learner device, each with its share of the rollout's envs."""
     specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P(), P()), "out_specs": P()}
     return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
 
 
-def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run: utils.Run) -> None:
+def train(args: Args, network: Network, mesh: Mesh, actors: list[Actor], run: utils.Run) -> None:
     cycle_steps = args.num_envs * args.num_steps
     state, requested = jax.device_put(run.state, NamedSharding(mesh, P())), run.step
     try:
@@ -640,7 +640,7 @@ def bottleneck(args: Args, run: utils.Run) -> str:
 
 
 def evaluate(
-    args: Args, network: ActorCritic, policy: Policy, folder: Path, step: int, run: utils.Run | None = None
+    args: Args, network: Network, policy: Policy, folder: Path, step: int, run: utils.Run | None = None
 ) -> dict[str, float]:
     """One whole episode in each of some new envs: taking the first to end would favour short ones."""
     episodes = range(args.eval_episodes)

@@ -30,10 +30,10 @@ import traceback
 import uuid
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Annotated, Any, BinaryIO, NamedTuple, NoReturn, Self, TypeVar
 
 import filelock
 import gymnasium as gym
@@ -52,13 +52,14 @@ Defaults = Mapping[str, Sequence[Any]]  # flag -> one value per kind of env; the
 
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
 FORMAT = 1  # of the run folder
+ENV_PACKAGES = {"lbforaging", "rware", "pettingzoo", "mpe2"}  # on PyPI under the names of their modules
 KEPT_CHECKPOINTS = 3  # beside the best one
 # These belong to a launch, and are never restored from a folder.
 LAUNCH_FLAGS = {"run_dir", "resume", "auto_resume", "evaluate", "best", "eval_seed"}
-LAUNCH_FLAGS |= {"actor_device_ids", "learner_device_ids", "num_actor_threads"}
+LAUNCH_FLAGS |= {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes"}
 HOST_FLAGS = LAUNCH_FLAGS | {"env_id", "env_kwargs", "seed", "exp_name", "checkpoint_every", "eval_every"}
 HOST_FLAGS |= {"target_return", "patience", "capture_video", "track", "wandb_project_name", "wandb_entity"}
-HOST_FLAGS |= {"chunk_cycles", "policy_lag"}
+HOST_FLAGS |= {"chunk_cycles", "policy_lag", "buffer_size", "learning_starts", "save_replay", "preset"}
 
 
 # ---------------------------------------------------------------------------------------------- Flags
@@ -95,11 +96,27 @@ def require_multiple(name: str, value: int, divisor: int, reason: str) -> None:
     )
 
 
-def require_memory(size: float, what: str, cure: str) -> None:
+def memory_limit() -> int:
     limit = psutil.virtual_memory().total
     with contextlib.suppress(OSError, ValueError):  # a container's own limit
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    require(size < limit, f"{what} would take {size / 1e9:,.1f} GB, of {limit / 1e9:.1f} GB here; {cure}.")
+    return limit
+
+
+def require_memory(size: float, what: str, cure: str, share: float = 1) -> None:
+    limit = memory_limit()
+    message = f"{what} would take {size / 1e9:,.1f} GB, of {limit / 1e9:.1f} GB here; {cure}."
+    require(size < share * limit, message)
+
+
+def require_replay_fits(args: Any, step_bytes: float) -> float:
+    """Returns its size in bytes. A fifth of the memory is left for all else."""
+    size, most = args.buffer_size * step_bytes, int(0.8 * memory_limit() / step_bytes)
+    most = most - most % 10 ** (len(str(most)) - 2)
+    require_memory(
+        size, f"a replay of {args.buffer_size:,} steps", f"--buffer-size {most:.0f} would fit", 0.8
+    )
+    return size
 
 
 def fill_defaults(args: T, defaults: Defaults, kind: str) -> T:
@@ -168,7 +185,8 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
     shown = []  # --help shows an AUTO flag with its row of the table
     for field in dataclasses.fields(cls):
         if field.default is AUTO and isinstance(field.type, type):
-            row = ", ".join(f"{k} {v}" for k, v in zip(defaults["kind"], defaults.get(field.name, ())))
+            cells = zip(defaults["kind"], defaults.get(field.name, ()))
+            row = ", ".join(f"{kind} {value}" for kind, value in cells if value is not AUTO)
             hint = tyro.conf.arg(help_behavior_hint=f"(default: {row or 'automatic'})")
             shown.append((field.name, Annotated[field.type, hint], field.type()))
     parser = dataclasses.make_dataclass("Args", shown, bases=(cls,), namespace={"__module__": cls.__module__})
@@ -257,16 +275,20 @@ class Spaces:
         self.discrete = "n" in self.action
         self.kind = "pixels" if self.pixels else "discrete" if self.discrete else "continuous"
         self.num_actions: int = self.action["n"] if self.discrete else np.size(self.action["low"])
+        self.action_width, self.bounded = 1 if self.discrete else self.num_actions, True
         if not self.discrete:
             self.low, self.high = (np.array(self.action[k], self.action["dtype"]) for k in ("low", "high"))
             bounded = np.maximum(abs(self.low), abs(self.high)) < np.float64(1e30)
             low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
             self.centre, self.scale = (high + low) / 2, (high - low) / 2
+            self.bounded = bool(bounded.all())
         blanks = [
             encode(p, np.full(p["shape"], p.get("start", 0), np.uint8 if self.pixels else int), 1)
             for p in self.parts
         ]
         self.blank_obs = np.concatenate(blanks, axis=1)  # a batch of one, for its shape and dtype
+        self.depth = self.blank_obs.shape[1] if self.pixels else 1  # planes: channels, or one vector
+        self.plane_bytes = self.blank_obs.nbytes // self.depth
         self.as_is = self.parts[0].keys() == {"path", "shape"} and not self.parts[0]["path"]  # a plain vector
 
     def observe(self, raw: Any, count: int = 1, xp: Any = np) -> Any:
@@ -282,6 +304,12 @@ class Spaces:
             return actions[:, 0].astype(np.int32) + self.action["start"]
         scaled = self.centre + self.scale * actions.reshape(-1, *self.low.shape)
         return xp.clip(scaled, self.low, self.high).astype(self.low.dtype)
+
+    def random_actions(self, rngs: Sequence[np.random.Generator], steps: int) -> np.ndarray:
+        """[steps, envs, action_width], uniform over the space, from one stream per env."""
+        if self.discrete:
+            return np.stack([rng.integers(self.num_actions, size=(steps, 1)) for rng in rngs], axis=1)
+        return np.stack([rng.uniform(-1, 1, (steps, self.num_actions)) for rng in rngs], 1, dtype=np.float32)
 
 
 def describe(space: Any, path: list[str | int]) -> list[dict[str, Any]]:
@@ -370,23 +398,35 @@ def import_user_module(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
+        if (package := (error.name or "").split(".")[0]) in ENV_PACKAGES:
+            cure = f"Install it with: pip install {package}"
         raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
 
 
-def make_gymnasium_env(env_id: str, kwargs: dict[str, Any], render: bool) -> gym.Env:
+def make_env(env_id: str, kwargs: dict[str, Any], render: bool, **make_options: Any) -> Any:
+    """What the user's function, or else `gymnasium.make` with `make_options`, gives for an id."""
     module, _, name = env_id.rpartition(":")
     user = import_user_module(module) if module else None
     make = getattr(user, name, None)
     if not callable(make):
         if name not in gym.registry:
             raise unknown_env(name, [*gym.registry, *(n for n in dir(user) if user and n[0] != "_")])
-        make = functools.partial(gym.make, name)
+        make = functools.partial(gym.make, name, **make_options)
     options = inspect.signature(make).parameters
     if render and ("render_mode" in options or any(p.kind == p.VAR_KEYWORD for p in options.values())):
         kwargs = kwargs | {"render_mode": "rgb_array"}
-    env = make(**kwargs)
-    require(isinstance(env, gym.Env), f"{env_id} gave {type(env).__name__}; it must give one gymnasium.Env.")
-    return env
+    return make(**kwargs)
+
+
+@contextlib.contextmanager
+def making(env_id: str) -> Iterator[None]:
+    """Turns the errors that bad options cause in an env's constructor into a message."""
+    try:
+        yield
+    except (TypeError, ValueError, ImportError, gym.error.Error) as error:
+        if isinstance(error, UsageError):
+            raise
+        raise UsageError(f"cannot make {env_id}: {error}\nCheck --env-id and --env-kwargs.") from None
 
 
 def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
@@ -409,21 +449,16 @@ def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
             args.env_kwargs = atari_kwargs | args.env_kwargs
     elif ":" not in args.env_id and args.env_id not in gym.registry:
         raise unknown_env(args.env_id, [*pooled, *gym.registry])
-    try:
-        with contextlib.closing(Envs(args, [0])) as envs:
-            spaces = envs.spaces
-    except (TypeError, ValueError, ImportError, gym.error.Error) as error:
-        if isinstance(error, UsageError):
-            raise
-        raise UsageError(f"cannot make {args.env_id}: {error}\nCheck --env-id and --env-kwargs.") from None
+    with making(args.env_id), contextlib.closing(Envs(args, [0])) as envs:
+        spaces = envs.spaces
     if args.capture_video:
-        require_rendering(args)
+        require_rendering(args, Envs)
     return spaces
 
 
-def require_rendering(args: Any) -> None:
+def require_rendering(args: Any, make_envs: Any) -> None:
     problem = ""
-    if args.env_backend == "envpool":  # in a process of its own: without OpenGL, MuJoCo exits outright
+    if getattr(args, "env_backend", "") == "envpool":  # in a process: without OpenGL, MuJoCo exits outright
         code = "import envpool, sys; pool = envpool.make(sys.argv[1], 'gymnasium', render_mode='rgb_array')"
         code += "; pool.reset(); pool.render()"
         probe = subprocess.run(
@@ -433,7 +468,7 @@ def require_rendering(args: Any) -> None:
             problem = (probe.stderr.strip() or "it needs OpenGL").splitlines()[-1]
     else:
         try:
-            with contextlib.closing(Envs(args, [0], render=True)) as envs:
+            with contextlib.closing(make_envs(args, [0], render=True)) as envs:
                 envs.reset()
                 problem = "" if np.ndim(envs.render()) == 3 else "render() gave no RGB image"
         except Exception as error:
@@ -442,13 +477,39 @@ def require_rendering(args: Any) -> None:
     require(not problem, f"{args.env_id} cannot render here ({problem}). {cure}")
 
 
-class Envs:
+class Tally:
+    """The returns and lengths of the episodes in a batch of envs."""
+
+    def __init__(self, count: int) -> None:
+        self.ids = np.arange(count, dtype=np.int32)  # of the envs that are still stepped, one per row
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
+        self.episodes: list[dict[str, float]] = []  # the ended ones: whole games, with unclipped returns
+
+    def end_episode(self, row: int, info: dict[str, Any]) -> None:
+        own = {f"env/{key}": float(x) for key, x in info.items() if isinstance(x, numbers.Real | np.bool_)}
+        episode = {"charts/episodic_return": self.returns[row], "charts/episodic_length": self.lengths[row]}
+        self.episodes.append(episode | own)
+        self.returns[row] = self.lengths[row] = 0
+
+    def retire_finished(self) -> np.ndarray:
+        """Stops stepping the envs whose episode has just ended. Returns the mask of the rows that go on."""
+        going = self.lengths > 0
+        self.ids, self.returns, self.lengths = self.ids[going], self.returns[going], self.lengths[going]
+        return going
+
+    def scores(self) -> dict[str, float]:
+        """Of an evaluation. Envs that were not retired count with what they have earned so far."""
+        returns = [*self.returns, *(episode["charts/episodic_return"] for episode in self.episodes)]
+        lengths = [*self.lengths, *(episode["charts/episodic_length"] for episode in self.episodes)]
+        return {"eval/return": fmean(returns), "eval/length": fmean(lengths), "eval/cut_off": len(self.ids)}
+
+
+class Envs(Tally):
     """A batch of envpool or Gymnasium envs, one per seed, that never shows an autoreset's filler step."""
 
     def __init__(self, args: Any, seeds: Sequence[int], render: bool = False) -> None:
-        self.seeds, self.ids = list(seeds), np.arange(len(seeds), dtype=np.int32)
-        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
-        self.episodes: list[dict[str, float]] = []  # the ended ones: whole games, with unclipped returns
+        super().__init__(len(seeds))
+        self.seeds = list(seeds)
         self.pool: Any = None
         self.envs: list[gym.Env] = []
         if args.env_backend == "envpool":
@@ -464,9 +525,9 @@ class Envs:
             self.atari, self.keys = "episodic_life" in self.pool.config, self.pool._state_keys
             self.action_dtype = self.pool.spec.action_array_spec["action"].dtype
         else:
-            self.envs = [
-                make_gymnasium_env(args.env_id, args.env_kwargs, render and i == 0) for i in self.ids
-            ]
+            self.envs = [make_env(args.env_id, args.env_kwargs, render and i == 0) for i in self.ids]
+            problem = f"{args.env_id} gave {type(self.envs[0]).__name__}; it must give one gymnasium.Env."
+            require(isinstance(self.envs[0], gym.Env), problem)
         first = self.envs[0] if self.envs else self.pool
         self.spaces = Spaces.of(first.observation_space, first.action_space)
         self.fps = first.metadata.get("render_fps") or 30
@@ -518,24 +579,6 @@ class Envs:
                 obs = self.spaces.observe(env.reset()[0])[0]
             rows.append((obs, final_obs, np.float32(reward), bool(terminated), bool(truncated)))
         return Step(*map(np.array, zip(*rows)))
-
-    def end_episode(self, row: int, info: dict[str, Any]) -> None:
-        own = {f"env/{key}": float(x) for key, x in info.items() if isinstance(x, numbers.Real | np.bool_)}
-        episode = {"charts/episodic_return": self.returns[row], "charts/episodic_length": self.lengths[row]}
-        self.episodes.append(episode | own)
-        self.returns[row] = self.lengths[row] = 0
-
-    def retire_finished(self) -> np.ndarray:
-        """Stops stepping the envs whose episode has just ended. Returns the mask of the rows that go on."""
-        going = self.lengths > 0
-        self.ids, self.returns, self.lengths = self.ids[going], self.returns[going], self.lengths[going]
-        return going
-
-    def scores(self) -> dict[str, float]:
-        """Of an evaluation. Envs that were not retired count with what they have earned so far."""
-        returns = [*self.returns, *(episode["charts/episodic_return"] for episode in self.episodes)]
-        lengths = [*self.lengths, *(episode["charts/episodic_length"] for episode in self.episodes)]
-        return {"eval/return": fmean(returns), "eval/length": fmean(lengths), "eval/cut_off": len(self.ids)}
 
     def render(self) -> Any:
         """A picture of the first env."""
@@ -605,18 +648,25 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(".partial")
     try:
         partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
         raise SaveError(f"cannot write {path}: {error.strerror}. Make room, then use --resume.") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
@@ -676,6 +726,46 @@ def load_checkpoint(folder: str | Path, script: str, best: bool = False) -> Chec
     ranked = sorted(latest.meta["evaluations"], key=lambda step_and_return: -step_and_return[1])
     require(ranked, f"{folder} was never evaluated, so it has no best policy; leave out --best.")
     return first_intact(files[step] for step, _ in ranked if step in files)
+
+
+def layout_of(arrays: Mapping[str, np.ndarray]) -> bytes:
+    return json.dumps({name: [x.shape, x.dtype.descr] for name, x in arrays.items()}).encode()
+
+
+def save_replay(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """In pieces, so that loading needs no second copy in memory and blank rows need no disk."""
+    pieces: dict[str, Any] = {"layout": layout_of(arrays)}
+    for name, x in arrays.items():
+        rows = max(1, 2**22 * len(x) // x.nbytes)
+        for start in range(0, len(x), rows):
+            if x[start : start + rows].view(np.uint8).any():
+                pieces[f"{name}/{start}"] = x[start : start + rows]
+    with replacing(path) as file:
+        np.savez(file, **pieces)
+
+
+def load_replay(path: Path, arrays: Mapping[str, np.ndarray]) -> bool:
+    """Fills blank `arrays` in place. If the file is damaged, says so and leaves them blank."""
+    filled = []
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            require(
+                archive["layout"].item() == layout_of(arrays),
+                f"these flags change the shape of the replay in {path}; leave out those that do "
+                "(such as --buffer-size and --num-envs), or delete that file to have replay refilled.",
+            )
+            for key in set(archive) - {"layout"}:
+                (name, start), piece = key.split("/"), archive[key]
+                filled.append(arrays[name][int(start) : int(start) + len(piece)])
+                filled[-1][:] = piece
+        return True
+    except UsageError:
+        raise
+    except Exception as error:
+        print(f"warning: {path} is damaged ({error}).", file=sys.stderr)
+        for rows in filled:
+            rows[:] = 0
+        return False
 
 
 def args_from(cls: Any, saved: dict[str, Any]) -> Any:
@@ -806,11 +896,20 @@ class Run:
     """A run folder in use: its lock, logs, progress, checkpoints and the reasons to stop.
 
     `state` is the learner's state to begin from: the one passed in, or the saved one on a resume.
+    `replay` names the arrays that --save-replay writes, and that a resume fills in.
     Leaving the `with` block after SIGINT or SIGTERM raises SystemExit(128 + signal).
     """
 
-    def __init__(self, args: Any, script: str, state: Any, spaces: Spaces) -> None:
-        self.args, self.script, self.state, self.spaces = args, Path(script), state, spaces
+    def __init__(
+        self, args: Any, script: str, state: Any, spaces: Any, replay: dict[str, np.ndarray] | None = None
+    ) -> None:
+        self.args, self.script, self.state, self.spaces, self.replay = (
+            args,
+            Path(script),
+            state,
+            spaces,
+            replay,
+        )
         self.step, self.saved_step, self.signal = 0, 0, 0
         self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
         self.saved_evaluations = 0
@@ -834,6 +933,8 @@ class Run:
             self.began, self.shown = time.monotonic() - meta.get("seconds", 0), -math.inf
             self.idle = bool(self.finished) and not self.evaluation_due
             if not self.idle:
+                if self.replay and self.step:
+                    self.restore_replay(self.replay)
                 run_id = self.write_settings()
                 self.logs = Logs(self.dir, self.args, run_id, meta.get("rows", 0))
                 stack.callback(self.logs.close)
@@ -893,6 +994,12 @@ class Run:
                 file.replace(file.with_suffix(".damaged"))
         return meta
 
+    def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
+        if (path := self.dir / "replay.npz").exists() and load_replay(path, arrays):
+            print(f"replay restored from {path}")
+        else:
+            print(f"no saved replay (--save-replay): refilling {self.args.learning_starts:,} steps first")
+
     def write_settings(self) -> str:
         """Writes what the run is made of, `args.json` last, which marks a run. Returns the run's id."""
         copy, source = self.dir / f"{self.script.name}.txt", self.script.read_bytes()
@@ -946,6 +1053,15 @@ class Run:
     @property
     def result(self) -> Result:
         return Result(self.dir, self.step, [score for _, score in self.evaluations])
+
+    def require_finite(self, steps: int, rollout: Any) -> None:
+        """For a rollout of `steps` that no loss has seen yet."""
+        for name, x in rollout._asdict().items():
+            if x.dtype.kind == "f" and not np.isfinite(x).all():
+                raise FloatingPointError(
+                    f"the rollout's {name} has nan or inf at step {self.step + steps}; the checkpoints "
+                    "before it are kept. Look for them in the env's observations and rewards."
+                )
 
     def log_cycle(
         self, steps: int, scalars: Mapping[str, Any], episodes: Iterable[Mapping[str, float]] = ()
@@ -1021,6 +1137,8 @@ class Run:
         for step, file in list(checkpoint_files(self.dir).items())[KEPT_CHECKPOINTS:]:
             if step != self.best_step:
                 file.unlink()
+        if self.replay and self.args.save_replay:
+            save_replay(self.dir / "replay.npz", self.replay)
 
 
 def make_new_folder(path: Path) -> Path:

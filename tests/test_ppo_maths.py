@@ -137,7 +137,7 @@ def test_the_torso_is_the_nature_cnn():
 
 
 def test_orthogonal_gains():
-    params = ppo.ActorCritic(3, True, False, (8,), False).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
+    params = ppo.Network(3, True, False, (8,), False).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
     layers = [params["Torso_0"]["Dense_0"], params["Torso_1"]["Dense_0"], params["policy"], params["value"]]
     for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), 0.01, 1]):
         assert_allclose(np.linalg.svd(layer["kernel"], compute_uv=False), gain, rtol=1e-4)

@@ -76,6 +76,25 @@ class ShortOrLong(Toy):
         return first
 
 
+class Recall(Toy):
+    """A cue, 10 blank steps, then 1 for naming the cue and -1 for the other. Guessing scores 0."""
+
+    observation_space = Box(0, 1, (3,), np.float32)
+    limit = 99
+
+    def observe(self):
+        if self.t == 0:
+            self.cue = self.np_random.integers(2)
+        return np.float32([self.t == 0 and self.cue == 0, self.t == 0 and self.cue == 1, self.t == 11])
+
+    def outcome(self, action):
+        return (1.0 if action == self.cue else -1.0, True) if self.t == 12 else (0.0, False)
+
+
+class Boundless(Toy):
+    action_space = Box(np.float32([0, -np.inf]), np.float32([1, np.inf]))
+
+
 class Faulty(Toy):
     def __init__(self, fault):
         self.fault = fault
@@ -126,5 +145,5 @@ def make_env():
     return gym.wrappers.TransformReward(Toy(), lambda reward: 2 * reward)
 
 
-for env in (Toy, Pension, Darts, FarAway, ShortOrLong, Faulty, Uneven, Shaped):
+for env in (Toy, Pension, Darts, FarAway, ShortOrLong, Recall, Boundless, Faulty, Uneven, Shaped):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)

@@ -1,0 +1,199 @@
+"""`sac.py`: its maths by hand, its replay against a list, and that it learns."""
+
+import functools
+import math
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import harness
+import sac
+import utils
+from harness import assert_same_state, latest, series, shell
+from streams import IMAGES, play
+
+call = functools.partial(harness.call, "sac")
+SMALL = "--hidden-sizes 32 32 --batch-size 64 --learning-starts 200 --learning-rate 3e-3 --q-lr 3e-3"
+SHORT = "--hidden-sizes 8 --batch-size 8 --learning-starts 64 --total-timesteps 128 --eval-episodes 0"
+
+
+def test_n_step_returns_by_hand():
+    """The rows: no end; a termination at the second step; a cut at the first, before a termination."""
+    terminated, cut = np.zeros((2, 3, 3), bool)
+    terminated[1, 1] = terminated[2, 2] = cut[2, 0] = True
+    reward, discount, steps = sac.n_step_return(np.tile([1.0, 2, 4], (3, 1)), terminated, cut, 0.5)
+    assert (reward.tolist(), discount.tolist(), steps.tolist()) == ([3, 2, 1], [0.125, 0, 0.5], [3, 2, 1])
+
+
+def test_the_discrete_value_is_an_exact_expectation():
+    candidates = sac.Softmax(jnp.log(jnp.array([[0.25, 0.75]]))).candidates(None)
+    q = jnp.array([[[4.0], [9]], [[5], [8]]])
+    entropy = -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
+    assert_allclose(sac.soft_value(q, candidates, 2.0), [0.25 * 4 + 0.75 * 8 + 2 * entropy], rtol=1e-6)
+
+
+def test_the_squashed_density_by_hand():
+    """u = 0.5 + 2 * -0.5, one half of a deviation from the mean."""
+    dist = sac.SquashedGaussian(jnp.array([[0.5]]), jnp.log(jnp.array([[2.0]])))
+    weight, log_prob, action = dist.candidates(jnp.array([[-0.5]]))
+    density = math.exp(-0.125) / (2 * math.sqrt(2 * math.pi)) / (1 - math.tanh(0.5) ** 2)
+    assert_allclose(
+        [weight, log_prob, action], [[[1]], [[math.log(density)]], [[-math.tanh(0.5)]]], rtol=1e-6
+    )
+    assert dist.sample(jnp.array([[-0.5]])) == action
+
+
+@pytest.mark.parametrize("mean", [-20.0, 20.0])
+def test_a_saturated_tanh_stays_finite(mean):
+    def log_prob(mean):
+        return sac.SquashedGaussian(mean.reshape(1, 1), jnp.zeros((1, 1))).candidates(0.0).log_prob.sum()
+
+    expected = 40 - math.log(4) - math.log(2 * math.pi) / 2, math.copysign(2, mean)
+    assert_allclose(jax.value_and_grad(log_prob)(jnp.float32(mean)), expected, rtol=1e-6)
+
+
+def test_the_critic_loss_by_hand():
+    """The targets are 1 + 0.5 * 4 and 2."""
+    batch = sac.Batch(None, None, jnp.array([1.0, 2]), jnp.array([0.5, 0]), None, None)
+    loss, _ = sac.critic_loss(jnp.array([[3.0, 4], [2, 2]]), jnp.array([4.0, 100]), batch)
+    assert loss == (0 + 4) / 2 + (1 + 0) / 2
+
+
+def test_the_temperature_sees_only_the_gap_in_entropy():
+    def loss(log_alpha, log_prob):
+        candidates = sac.Candidates(jnp.ones((1, 1)), log_prob.reshape(1, 1), None)
+        return sac.policy_loss(jnp.ones((2, 1, 1)), candidates, jnp.exp(log_alpha), -1.0)[0]
+
+    assert_allclose(jax.grad(loss, (0, 1))(jnp.log(0.5), jnp.float32(-2)), [2 - -1, 0.5])
+
+
+@pytest.mark.parametrize("image", [None, *IMAGES])
+@pytest.mark.parametrize("seed", range(2))
+def test_replay_equals_a_list(image, seed, monkeypatch):
+    """Both rings wrap several times, and short episodes make the ring of planes run out first."""
+    monkeypatch.setattr(sac, "planes_per_image", lambda *_: 1.5 * IMAGES[image][1])
+    spaces, rollouts, history = play(image, seed, envs=2, cycles=12, steps=7)
+    replay = sac.Replay(sac.Args(num_envs=2, buffer_size=40, n_step=3, gamma=0.5), spaces)
+    for cycle, rollout in enumerate(rollouts, 1):
+        replay.add(sac.Rollout(*(rollout[name] for name in sac.Rollout._fields)))
+        batch, seen = replay.sample(np.random.default_rng(cycle), (400,)), set()
+        for obs, action, reward, discount, next_obs, _ in zip(*batch):
+            t, env = divmod(int(action[0]), 2)
+            total, weight = 0, 1
+            for step in history[env][t : min(t + 3, 7 * cycle)]:
+                total, weight = total + weight * step["reward"], 0 if step["terminated"] else weight / 2
+                if step["terminated"] or step["truncated"]:
+                    break
+            assert np.array_equal(obs, history[env][t]["obs"]) and np.array_equal(next_obs, step["next_obs"])
+            assert (reward, discount) == (total, weight)
+            seen.add((7 * cycle - t, env))
+        ages = range(1, min(5 if image else 20, 7 * cycle) + 1)
+        assert seen >= {(age, env) for age in ages for env in (0, 1)} and max(seen)[0] <= 20
+
+
+def test_a_million_atari_steps_take_7_5_gb_and_a_frame_each(monkeypatch):
+    monkeypatch.setattr(utils, "memory_limit", lambda: 4e9)
+    args = sac.Args(env_id="Breakout-v5", num_envs=1)
+    spaces = utils.resolve_env(args, sac.ATARI)
+    with pytest.raises(utils.UsageError, match=r"would take 7.5 GB.*--buffer-size 420000 would fit"):
+        sac.Replay(args, spaces)
+
+
+def test_pendulum_is_learned(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    flags = "--preset fast --hidden-sizes 64 64 --learning-starts 1000 --eval-every 2000 --target-return -250"
+    status, output = shell("sac", f"--env-id Pendulum-v1 {flags} --total-timesteps 2e4 --run-dir run")
+    (_, before), *_, (_, after) = series("run", "eval/return")
+    assert status == 0 and before < -800 and after >= -250 and output.startswith("replay: 1,000,000 steps in")
+
+
+def test_a_discrete_task_is_learned_and_a_time_limit_is_not_taken_for_the_end():
+    result = call(
+        f"--env-id toy_envs:Pension-v0 {SMALL} --gamma 0.9 --tau 0.1 --alpha 0.01 --total-timesteps 3000"
+    )
+    assert series(result.run_dir, "eval/length")[-1][1] == 4
+    assert series(result.run_dir, "losses/actor_loss")[-1][1] == pytest.approx(-10, abs=0.3)
+    assert series(result.run_dir, "losses/alpha")[-1][1] > 0.02  # as the entropy is below its target
+
+
+def test_actions_are_learned_within_odd_bounds():
+    result = call(f"--env-id toy_envs:Darts-v0 {SMALL} --total-timesteps 1000 --no-autotune --alpha 0.05")
+    assert_allclose(sac.load_policy(result.run_dir)(np.float32([0])), [7, -2.5], atol=0.3)
+    assert_allclose([alpha for _, alpha in series(result.run_dir, "losses/alpha")], 0.05, rtol=1e-5)
+
+
+def test_the_normaliser_travels_with_the_policy():
+    result = call(f"--env-id toy_envs:FarAway-v0 {SMALL} --norm-obs --gamma 0 --total-timesteps 640")
+    assert result.eval_returns[-1] == 7 == call(f"--evaluate {result.run_dir}").eval_returns[0]
+
+
+def test_the_warm_up_is_uniform_and_fractions_of_updates_add_up():
+    flags = "--learning-starts 640 --total-timesteps 1280 --updates-per-step 0.1 --policy-frequency 4"
+    call(f"--env-id Pendulum-v1 {SHORT} {flags} --run-dir run --save-replay")
+    state = latest("run").arrays  # steps 576 to 1280 are owed 32 - 14 groups of 4 updates
+    assert (state["critic_opt_state/count"], state["policy_opt_state/count"]) == (72, 18)
+    actions = np.load("run/replay.npz")["steps/0"]["action"][:160]
+    assert_allclose(np.histogram(actions, 4, (-1, 1))[0], 160, atol=40)
+
+
+def test_the_targets_follow_by_tau():
+    flags = "--updates-per-step 0.015625 --policy-frequency 1 --checkpoint-every 64 --tau 0.25"
+    call(f"--env-id Pendulum-v1 {SHORT} {flags} --run-dir run")
+    new, old = (utils.first_intact([file]).arrays for file in utils.checkpoint_files(Path("run")).values())
+    name = "params/Dense_0/kernel"
+    expected = 0.75 * old[f"targets/1/{name}"] + 0.25 * new[f"critics/{name}"]
+    assert_allclose(new[f"targets/1/{name}"], expected, atol=1e-6)
+    assert abs(new[f"targets/1/{name}"] - old[f"targets/1/{name}"]).max() > 1e-4
+
+
+def test_layouts_agree_to_rounding():
+    flags = f"--env-id Pendulum-v1 {SHORT} --preset fast --num-steps 32 --updates-per-step 0.015625"
+    call(f"{flags} --run-dir one")
+    call(f"{flags} --actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3 --run-dir four")
+    assert_same_state("one", "four", 1e-4)
+    assert latest("four").arrays["policy_opt_state/count"] == 1
+
+
+def test_breakout_trains_on_the_frames_that_it_saw():
+    flags = "--buffer-size 500 --batch-size 2 --updates-per-step 0.02 --num-envs 1 --num-steps 128"
+    result = call(f"--env-id Breakout-v5 {SHORT} {flags} --save-replay")
+    saved = np.load(result.run_dir / "replay.npz")
+    assert series(result.run_dir, "losses/qf_loss") and 128 < saved["written/0"][0] < 145
+    assert sac.load_policy(result.run_dir)(np.zeros((4, 84, 84), np.uint8)) in range(4)
+
+
+def test_a_resume_does_not_join_two_episodes():
+    flags = f"--env-id toy_envs:Toy-v0 {SHORT} --save-replay --run-dir run"
+    call(flags)
+    call("--resume run --total-timesteps 192")
+    saved = np.load("run/replay.npz")
+    steps, planes = saved["steps/0"][:48, 0], saved["planes/0"][:, 0, 0]
+    assert planes[steps["obs"][29:34]].tolist() == [1, 2, 3, 0, 1]
+    assert_array_equal(planes[steps["next_obs"]], planes[steps["obs"]] + 1)
+    assert steps["truncated"][29:34].tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id toy_envs:Boundless-v0", "unbounded actions"),
+        ("--buffer-size 4999", "give 5000 or more"),
+        ("--learning-starts 0 --buffer-size 100", "give 256 or more"),
+        ("--buffer-size 1e12", r"--buffer-size \d+ would fit"),
+        ("--updates-per-step 1e9", "GB.*--updates-per-step"),
+        ("--batch-size 5 --learner-device-ids 0 1", "try 4 or 6"),
+        ("--updates-per-step 0", "above 0"),
+        ("--env-id CartPole-v1 --target-entropy-scale 1.5", "at most 1"),
+        ("--env-id Breakout-v5 --preset fast", "is for vectors"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
+    with pytest.raises(utils.UsageError) as error:
+        call(f"--env-id Pendulum-v1 --hidden-sizes 8 {flags}")
+    assert re.search(message, str(error.value)) and not os.listdir()

@@ -16,6 +16,18 @@ if OWN_CACHE:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="cleanpod-tests-")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-script", action="store_true", help="run each lifecycle test on all scripts")
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        mark = item.get_closest_marker("by_default_on")
+        return not mark or config.getoption("every_script") or item.callspec.params["script"] in mark.args
+
+    items[:] = filter(wanted, items)
+
+
 def pytest_configure():
     import jax
 

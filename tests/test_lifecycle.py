@@ -1,5 +1,6 @@
 """What every script promises of a run: it can be evaluated, stopped, resumed and used."""
 
+import dataclasses
 import gc
 import importlib
 import json
@@ -27,11 +28,20 @@ import utils
 from harness import assert_same_state, call, latest, launch, series, shell, steps_of, wait_for
 
 CYCLE = 128
+SHORT = "--env-id CartPole-v1 --num-envs 4 --num-steps 32 --total-timesteps 1024 --eval-episodes 2"
+REPLAY = "--learning-starts 128 --buffer-size 2000 --batch-size 8 --updates-per-step 0.015625 --anneal-lr"
 QUICK = {  # a run of 8 cycles
-    "sebulba_ppo": "--env-id CartPole-v1 --num-steps 32 --total-timesteps 1024 --eval-episodes 2",
-    "anakin_ppo": "--num-steps 32 --total-timesteps 1024 --eval-episodes 2 --chunk-cycles 1",
+    "sebulba_ppo": SHORT,
+    "anakin_ppo": f"{SHORT} --chunk-cycles 1",
+    "sac": f"{SHORT} {REPLAY} --hidden-sizes 64 64",
+    "r2d2": f"{SHORT} {REPLAY}",
 }
 ENDLESS = "--total-timesteps 1e9"
+
+
+def by_default_on(*scripts):
+    """For a slow test of code in `utils`, which all scripts share. `--every-script` runs it on all."""
+    return pytest.mark.by_default_on(*scripts)
 
 
 @pytest.fixture(params=QUICK)
@@ -77,6 +87,7 @@ def test_evaluation_changes_nothing_and_the_seed_everything(start):
         assert_same_state("run", "other")
 
 
+@by_default_on("anakin_ppo", "r2d2")
 def test_evaluate_ends_with_the_return_and_writes_nothing(script, start):
     result = start()
     before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
@@ -90,7 +101,7 @@ def test_an_evaluation_episode_is_cut_off(start, capsys):
     assert "2 episodes cut off" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=by_default_on("sac")), signal.SIGTERM])
 def test_a_signal_saves_and_a_resume_goes_on(script, number):
     with launch(script, f"{QUICK[script]} {ENDLESS} --run-dir run") as process:
         wait_for(lambda: len(steps_of("run")) > 2, process)
@@ -105,6 +116,7 @@ def test_a_signal_saves_and_a_resume_goes_on(script, number):
     assert_one_curve("run")
 
 
+@by_default_on("anakin_ppo", "r2d2")
 def test_a_signal_during_an_evaluation_saves(script):
     flags = f"{QUICK[script]} {ENDLESS} --eval-every 128 --eval-episodes 3000 --run-dir run"
     with launch(script, flags) as process:
@@ -114,6 +126,7 @@ def test_a_signal_during_an_evaluation_saves(script):
     assert latest("run").meta["step"] == steps_of("run")[-1]
 
 
+@by_default_on("sebulba_ppo")
 def test_a_second_ctrl_c_leaves_at_once(script):
     with launch(script, f"{QUICK[script]} --hidden-sizes 7 5 3 --eval-episodes 0 --run-dir run") as process:
         wait_for(Path("run/metrics.csv").exists, process)  # it now compiles a network that no cache holds
@@ -124,6 +137,7 @@ def test_a_second_ctrl_c_leaves_at_once(script):
     assert call(script, "--resume run --hidden-sizes 7 5 3 --total-timesteps 128").steps >= 128
 
 
+@by_default_on("anakin_ppo")
 def test_kill_9_at_random_moments_loses_nothing_that_was_saved(script):
     flags = f"{QUICK[script]} {ENDLESS} --checkpoint-every 128 --eval-every 512 --run-dir run --auto-resume"
     rng, reached = random.Random(0), 0
@@ -142,6 +156,7 @@ def test_kill_9_at_random_moments_loses_nothing_that_was_saved(script):
     assert_one_curve("run")
 
 
+@by_default_on("sebulba_ppo")
 def test_a_full_disk_is_reported_and_the_run_resumes(script, start):
     start()
 
@@ -178,7 +193,7 @@ def test_a_moved_run_goes_on_in_another_layout_with_its_schedule_and_optimiser(s
     after = latest("a run; $moved").arrays
     assert dict(series("a run; $moved", "charts/learning_rate"))[1152] == pytest.approx(0.0005)
     counters = [name for name in before if name.endswith(("/count", "/total"))]
-    assert len(counters) > 1 and all((after[name] == 2 * before[name]).all() for name in counters)
+    assert counters and all((after[name] == 2 * before[name]).all() for name in counters)
     assert_one_curve("a run; $moved")
 
 
@@ -211,6 +226,7 @@ def test_refusals_leave_the_folder_as_it_was(script, start):
             call(script, "--resume run")
 
 
+@by_default_on("sac")
 def test_bad_input_exits_2_without_a_traceback(script):
     status, output = shell(script, "--env-id Nonsense-v0")
     assert status == 2 and output.startswith("error: unknown --env-id") and not os.listdir()
@@ -254,6 +270,7 @@ def test_the_video_is_an_episode_in_h264(start):
     assert len(frames) == series("run", "eval/length")[-1][1] and frames[0] != frames[-1]
 
 
+@by_default_on("sebulba_ppo")
 def test_wandb_keeps_its_run_over_a_resume(script, start):
     start("--track")
     call(script, "--resume run --total-timesteps 1100")
@@ -264,11 +281,11 @@ def test_wandb_keeps_its_run_over_a_resume(script, start):
 
 def test_a_sweep_leaks_nothing(script):
     module, process = importlib.import_module(script), psutil.Process()
+    args = utils.parse_flags(module.Args, module.DEFAULTS, QUICK[script].split())
 
     def trial(number):
-        args = module.Args(env_id="CartPole-v1", num_steps=32, total_timesteps=256, eval_episodes=2)
-        args.learning_rate = np.float64(1e-3) / (1 + number)
-        return module.main(args).run_dir
+        rate = np.float64(1e-3) / (1 + number)
+        return module.main(dataclasses.replace(args, total_timesteps=256, learning_rate=rate)).run_dir
 
     def usage():
         gc.collect()

@@ -1,0 +1,262 @@
+"""`r2d2.py`: its maths by hand, its replay against a list, and that it learns."""
+
+import functools
+import math
+import os
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import harness
+import r2d2
+import toy_envs
+import utils
+from harness import assert_same_state, latest, series, shell
+from streams import IMAGES, play
+
+call = functools.partial(harness.call, "r2d2")
+SHORT = "--num-envs 4 --num-steps 32 --learning-starts 128 --total-timesteps 128 --eval-episodes 0"
+
+
+def h(x):
+    return math.copysign(math.sqrt(abs(x) + 1) - 1, x) + x / 1000
+
+
+def test_rescaling_by_hand_and_its_inverse():
+    assert_allclose(r2d2.rescale(jnp.array([-8.0, 0, 3, 99])), [-2.008, 0, 1.003, 9.099], rtol=1e-6)
+    x = jnp.array([-1e6, -3, -1e-5, 0, 1e-5, 0.5, 1e6])
+    assert_allclose(r2d2.unscale(r2d2.rescale(x)), x, rtol=1e-5)
+
+
+def test_targets_by_hand():
+    """Two steps, a time limit, its final observation, a termination, and a new episode.
+
+    The online network prefers action 1, which the target network values at 8 * (row + 1), and not best.
+    """
+    is_step, terminated = np.array([[1, 1, 1, 0, 1, 1, 1, 1], [0, 0, 0, 0, 1, 0, 0, 0]], bool)[..., None]
+    reward = np.array([1, 2, 3, np.nan, 5, 6, 7, 8])[:, None]
+    q = np.tile([0.0, 1], (8, 1, 1))
+    target_q = np.array([[[h(999), h(8 * (row + 1))]] for row in range(8)])
+    target = r2d2.n_step_target(q, target_q, r2d2.Sequences(None, None, reward, terminated, is_step), 0.5, 2)
+    expected = [1 + 1 + 24 / 4, 2 + 1.5 + 32 / 4, 3 + 32 / 2, 32, 5, 6 + 3.5 + 64 / 4]
+    assert_allclose(target[:, 0], [h(x) for x in expected], rtol=1e-5)
+
+
+def test_loss_and_priorities_by_hand_whatever_the_padding():
+    q, is_step = jnp.array([[1.0, 2], [-3, 77]]), jnp.array([[True, True], [True, False]])
+    loss, (priority, _) = r2d2.r2d2_loss(q, jnp.zeros((2, 2)), is_step, jnp.array([1, 0.5]))
+    assert_allclose([loss, *priority], [(5 + 0.5 * 2) / 2, 0.9 * 3 + 0.1 * 2, 2], rtol=1e-6)
+
+
+def test_importance_weights_are_scaled_over_all_devices():
+    weigh = jax.vmap(lambda p: r2d2.importance_weights(p, 0.5), axis_name="learner")
+    assert_allclose(weigh(jnp.array([[0.04, 0.16], [0.01, 0.25]])), [[0.5, 0.25], [1, 0.2]], rtol=1e-6)
+
+
+def test_the_ladder_is_over_all_envs_and_decays():
+    args = r2d2.Args(num_envs=8, epsilon_decay_steps=100)
+    assert_allclose(r2d2.epsilons(args, range(6, 8), 100), [0.4**7, 0.4**8])
+    assert_allclose([r2d2.epsilons(args, range(1), step)[0] for step in (0, 50, 999)], [1, 0.7, 0.4])
+
+
+def test_the_lstm_is_flaxs():
+    rng = np.random.default_rng(0)
+    kernel, memory, drive = (np.float32(rng.normal(size=shape)) for shape in [(12, 3), (6, 2), (12, 2)])
+    params = {}
+    for gate, own, picks in zip("ifgo", np.split(kernel, 4), np.split(np.eye(12, dtype="f"), 4)):
+        params[f"i{gate}"] = {"kernel": picks.T}
+        params[f"h{gate}"] = {"kernel": own.T, "bias": np.full(3, gate == "f", "f")}
+    (cell, output), _ = nn.LSTMCell(3).apply({"params": params}, (memory[3:].T, memory[:3].T), drive.T)
+    assert_allclose(r2d2.lstm(kernel, memory, drive), np.vstack([output.T, cell.T]), atol=1e-5)
+
+
+def random_batch(args, network):
+    rng, shape = np.random.default_rng(0), (args.burn_in + 4 + args.n_step, 2)
+    floats, actions = np.float32(rng.normal(size=(3, *shape))), rng.integers(2, size=(2, *shape))
+    inputs = r2d2.Inputs(floats[0, ..., None], actions[0], floats[1], np.zeros(shape, bool))
+    rows = r2d2.Sequences(inputs, actions[1], floats[2], np.zeros(shape, bool), np.ones(shape, bool))
+    return r2d2.Batch(rows, network.blank_memory(2) + 0.5, np.float32([0.1, 0.2]))
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_the_memory_is_cleared_at_an_episodes_first_step_and_only_there(cell):
+    args, network = r2d2.Args(burn_in=0, n_step=1), r2d2.Network(2, (4,), cell, 4)
+    (inputs, *_), memory, _ = random_batch(args, network)
+    inputs.first[2] = True
+    params, apply = network.init(jax.random.key(0), inputs, memory), jax.jit(network.apply)
+    q = apply(params, inputs, memory)[0]
+    inputs = jax.tree.map(np.copy, inputs)
+    inputs.obs[:2] += 1
+    inputs.last_action[2], inputs.last_reward[2] = 1 - inputs.last_action[2], 50
+    assert_allclose(apply(params, inputs, -memory)[0][2:], q[2:])
+    inputs.last_reward[3] += 1
+    assert (apply(params, inputs, memory)[0][4] != q[4]).all()
+
+
+def test_the_burn_in_only_warms_the_memory_up():
+    """The same gradient comes from the trained rows alone, if they start from the warmed memory."""
+    args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4)
+    state = r2d2.init_state(args, network, np.zeros((1, 1), "f"), jax.random.key(0))
+    batch = random_batch(args, network)
+    batch.sequences.reward[:3] = np.nan
+    burn_in, rest = (jax.tree.map(lambda x, s=s: x[s], batch.sequences) for s in (np.s_[:3], np.s_[3:]))
+    warmed = network.apply(state.policy.params, burn_in.inputs, batch.memory)[1]
+
+    def gradient(args, batch):
+        f = jax.vmap(lambda _: r2d2.gradient(args, network, state, batch), axis_name="learner")
+        return jax.flatten_util.ravel_pytree(jax.jit(f)(np.zeros(1)))[0]
+
+    without = gradient(r2d2.Args(burn_in=0, n_step=2), r2d2.Batch(rest, warmed, batch.probability))
+    assert_allclose(gradient(args, batch), without, atol=1e-5, equal_nan=False)
+
+
+def filled_replay(image, seed, **flags):
+    """Yields the replay after each cycle, with each env's rows so far as a list."""
+    spaces, rollouts, history = play(image, seed, envs=2, cycles=14, steps=7)
+    sizes = {"burn_in": 6, "sequence_length": 4, "sequence_stride": 3, "n_step": 2, "buffer_size": 60}
+    replay = r2d2.Replay(r2d2.Args(num_envs=2, **sizes | flags), spaces, r2d2.Network(2, (), "gru", 1))
+    for cycle, rollout in enumerate(rollouts, 1):
+        extra = {"last_action": rollout["action"] - 2, "last_reward": -rollout["reward"]}
+        replay.add(r2d2.Rollout(**rollout, **extra, memory=rollout["action"][..., None]))
+        lists = [[None] * 6, [None] * 6]
+        for rows, steps in zip(lists, history):
+            for step in steps[: 7 * cycle]:
+                rows.append(step | {"is_step": True, "last_action": step["action"] - 2})
+                if step["truncated"] and not step["terminated"]:
+                    final = {"obs": step["next_obs"], "last_action": step["action"], "first": False}
+                    rows.append(final | {"last_reward": step["reward"], "is_step": False})
+        yield replay, lists
+
+
+@pytest.mark.parametrize("image", [None, *IMAGES])
+@pytest.mark.parametrize("seed", range(2))
+def test_replay_equals_a_list(image, seed, monkeypatch):
+    """Both rings wrap several times, and most episodes are shorter than the burn-in."""
+    monkeypatch.setattr(r2d2, "planes_per_image", lambda *_: 1.25 * IMAGES[image][1])
+    trained = set()
+    for replay, lists in filled_replay(image, seed):
+        keys, batch = replay.sample(np.random.default_rng(0), 1, 200)
+        columns = batch.sequences.inputs._asdict() | batch.sequences._asdict()
+        starts = set()
+        for n in np.unique(keys[0], return_index=True)[1]:
+            offset = 6 + columns["is_step"][0, 6:, n].argmax()
+            action = columns["action"][0, offset, n]
+            rows = lists[action % 2]
+            start = [row and row.get("action") for row in rows].index(action) - offset
+            assert start % 3 == 0 and len(rows) - 30 <= start <= len(rows) - 12
+            assert batch.memory[0, n] == (rows[start] or {}).get("action", 0)
+            for t, row in enumerate(rows[start : start + 12]):
+                expected = row or {"is_step": False}
+                assert all(
+                    np.array_equal(columns[k][0, t, n], expected[k]) for k in expected.keys() & columns
+                )
+            trained |= {row.get("action") for row in rows[start + 6 : start + 10]}
+            starts.add(start)
+        assert image or len(starts) >= min(6, (len(lists[0]) - 9) // 3)
+    assert trained >= set(range(2 * 90))  # all but the newest, an env's very first steps included
+
+
+def test_sequences_are_drawn_by_priority_and_new_ones_have_the_highest():
+    cycles = filled_replay(None, 0, priority_exponent=0.5, stored_state=False)
+    replay, _ = next(cycles)
+    first, second = np.flatnonzero(replay.weights)
+    replay.prioritise(np.array([first, second]), np.array([1.0, 9]))
+    keys, batch = replay.sample(np.random.default_rng(0), 1, 4000)
+    assert (keys == second).mean() == pytest.approx(0.75, abs=0.03)
+    assert_allclose(batch.probability, np.where(keys == second, 0.75, 0.25), rtol=1e-5)
+    next(cycles)
+    assert_allclose(np.unique(replay.weights), [0, 1, 3], rtol=1e-5)
+    assert np.isclose(replay.weights, 3).sum() > 3
+    assert replay.memories.any() and not replay.sample(np.random.default_rng(0), 1, 50)[1].memory.any()
+
+
+def test_a_rollout_holds_what_the_network_was_fed_and_a_resume_does_not_join_episodes():
+    call(f"--env-id toy_envs:Toy-v0 {SHORT} --save-replay --run-dir run")
+    call("--resume run --total-timesteps 256")
+    saved = np.load("run/replay.npz")
+    rows = saved["rows/0"][8:80, 0]
+    obs = saved["planes/0"][rows["obs"], 0, 0]
+    assert obs[:10].tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 0, 1] and obs[34:38].tolist() == [2, 3, 0, 1]
+    assert (rows["first"] == (obs == 0)).all() and (rows["is_step"][:-1] == (obs[1:] > 0)).all()
+    going = ~rows["first"][1:]
+    assert (rows["last_action"][1:] == rows["action"][:-1])[going].all() and rows["last_reward"][1:][
+        going
+    ].all()
+    assert saved["memories/0"][1:8].any(-1).all()
+
+
+def test_a_million_atari_steps_take_under_8_gb_and_less_with_smaller_frames(monkeypatch):
+    monkeypatch.setattr(utils, "memory_limit", lambda: 2e9)
+    for kwargs, size in [({}, 7.7), ({"img_height": 42, "img_width": 42}, 2.1)]:
+        args = utils.fill_defaults(r2d2.Args(env_kwargs=kwargs, sequence_stride=20), r2d2.DEFAULTS, "pixels")
+        spaces = utils.resolve_env(args, r2d2.ATARI)
+        with pytest.raises(utils.UsageError, match=rf"would take {size} GB.*--buffer-size \d+ would fit"):
+            r2d2.Replay(args, spaces, r2d2.make_network(args, spaces))
+
+
+def test_cartpole_is_solved_with_the_defaults(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    status, _ = shell("r2d2", "--env-id CartPole-v1 --target-return 475 --eval-every 5000 --run-dir run")
+    (_, before), *_, (_, after) = series("run", "eval/return")
+    assert status == 0 and before < 100 and after >= 475
+
+
+def test_a_cue_is_recalled_after_10_steps(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    flags = "--eval-episodes 50 --target-return 0.9 --eval-every 2000 --total-timesteps 5e4 --run-dir run"
+    assert shell("r2d2", f"--env-id toy_envs:Recall-v0 {flags}")[0] == 0
+    policy, env = r2d2.load_policy("run", deterministic=True), toy_envs.Recall()
+    for seed in range(10):
+        (obs, _), reward, terminated = env.reset(seed=seed), 0, False
+        policy.reset()
+        while not terminated:
+            obs, reward, terminated, *_ = env.step(policy(obs, reward))
+        assert reward == 1
+
+
+def test_a_time_limit_is_not_taken_for_the_end():
+    flags = "--gamma 0.9 --recurrent-size 16 --learning-starts 500 --target-network-frequency 10"
+    result = call(f"--env-id toy_envs:Pension-v0 {flags} --total-timesteps 1e4 --cell gru --batch-size 8")
+    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
+
+
+def test_layouts_agree_to_rounding_and_the_target_is_copied_on_time():
+    flags = f"--env-id CartPole-v1 {SHORT} --target-network-frequency 3"
+    call(f"{flags} --run-dir one")
+    call(f"{flags} --actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3 --run-dir four")
+    assert_same_state("one", "four", 1e-4)
+    for total, copied in [(256, False), (384, True)]:  # after 8 and 12 updates
+        call(f"--resume one --total-timesteps {total}")
+        kernels = [
+            x for name, x in latest("one").arrays.items() if re.search("params/params/recurrent", name)
+        ]
+        assert np.array_equal(*kernels) == copied
+
+
+def test_breakout_trains_as_drqn():
+    flags = "--buffer-size 500 --batch-size 2 --sequence-length 2 --n-step 1 --recurrent-size 8"
+    result = call(f"{SHORT} {flags} --updates-per-step 0.01 --no-stored-state --burn-in 0")
+    assert series(result.run_dir, "losses/td_loss")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id Pendulum-v1", "continuous actions.*use sac.py"),
+        ("--buffer-size 1999", "give 2000 or more"),
+        ("--learning-starts 0 --buffer-size 500", "give 1056 or more"),
+        ("--buffer-size 1e12", r"--buffer-size \d+ would fit"),
+        ("--sequence-stride 21", "at most 20"),
+        ("--recurrent-size 1e6", "GB.*--recurrent-size"),
+        ("--burn-in -1", "at least 0"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
+    with pytest.raises(utils.UsageError, match=message):
+        call(f"--env-id CartPole-v1 {flags}")
+    assert not os.listdir()

@@ -7,10 +7,17 @@ import pytest
 
 from harness import ROOT
 
-SCRIPTS = sorted(path.stem for path in ROOT.glob("algos/*.py") if path.stem != "utils")
-ALWAYS_OWN = {"Args", "train", "evaluate", "SavedPolicy", "check", "main"}
-OWN = {  # what else differs between two scripts although its name is the same
-    ("anakin_ppo", "sebulba_ppo"): {"act", "draw_noise", "load_policy"},
+SCRIPTS = sorted(path.stem for path in ROOT.glob("algos/[a-z]*.py") if path.stem != "utils")
+PPO, SEBULBA, OFF_POLICY = "anakin_ppo sebulba_ppo", "sebulba_ppo sebulba_ippo", "r2d2 sac"
+VERSIONS = {  # names with several meanings -> the groups of scripts that share one. All others have just one.
+    "Args Actor Replay SavedPolicy act check evaluate learn_from_replay main make_env": [],
+    "Batch Network Rollout init_state learn make_network ppo_loss update": [PPO],
+    "Dense LearnerState Policy make_optimizer": [f"{PPO} sebulba_ippo"],
+    "Dense Delivery bottleneck train": [OFF_POLICY],
+    "Delivery bottleneck learn_on_mesh load_policy train": [SEBULBA],
+    "Torso batch_moments": [f"{PPO} {OFF_POLICY}"],
+    "preprocess": [f"{PPO} sac"],
+    "draw_noise": ["sebulba_ppo sac"],
 }
 
 
@@ -20,8 +27,13 @@ def definitions(script):
     return {node.name: ast.get_source_segment(source, node) for node in nodes}
 
 
+def are_twins(name, pair):
+    rows = [groups for names, groups in VERSIONS.items() if name in names.split()]
+    return not rows or any(set(pair) <= set(group.split()) for groups in rows for group in groups)
+
+
 @pytest.mark.parametrize("pair", list(itertools.combinations(SCRIPTS, 2)), ids="-".join)
 def test_twins_are_word_for_word_alike(pair):
     first, second = map(definitions, pair)
-    differing = {name for name in first.keys() & second.keys() if first[name] != second[name]}
-    assert differing - ALWAYS_OWN == OWN[pair]
+    for name in first.keys() & second.keys():
+        assert (first[name] == second[name]) == are_twins(name, pair), name

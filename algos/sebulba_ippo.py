@@ -1,0 +1,1067 @@
+"""Multi-agent PPO on the Sebulba architecture: `sebulba_ppo.py` with an agent axis, and one shared network.
+
+IPPO: de Witt et al. 2020, arxiv.org/abs/2011.09533
+MAPPO, with --centralized-critic: Yu et al. 2021, arxiv.org/abs/2103.01955
+Sebulba: Hessel et al. 2021, arxiv.org/abs/2104.06272
+
+    actor threads --- rollout k ----------> learner, data-parallel
+    own envs each <-- policy k+1-lag ------ over the learner devices
+
+    python algos/sebulba_ippo.py --env-id Foraging-8x8-2p-1f-v3
+    python algos/sebulba_ippo.py --env-id rware-tiny-2ag-v2 --centralized-critic
+    python algos/sebulba_ippo.py --env-id my_module:parallel_env
+    python algos/sebulba_ippo.py --resume runs/NAME
+"""
+
+import contextlib
+import functools
+import math
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import utils
+from utils import AUTO, Array
+
+
+@utils.pytree
+@dataclass
+class Args:
+    env_id: str = "Foraging-8x8-2p-1f-v3"  # of lbforaging or rware, module:Name-v0 or module:parallel_env
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
+    seed: int = 1  # of the network, the envs and all noise
+    total_timesteps: int = AUTO  # env steps over all envs (not per agent), rounded up to a whole cycle
+
+    num_envs: int = AUTO  # over all actor threads
+    num_steps: int = AUTO  # per env in a rollout
+    update_epochs: int = AUTO  # passes over each rollout
+    num_minibatches: int = AUTO  # updates in each pass
+    learning_rate: float = AUTO  # of Adam
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    gamma: float = 0.99  # discount
+    gae_lambda: float = 0.95  # 0 trusts the critic, 1 the rewards
+    clip_coef: float = AUTO  # how far the probability ratio may move from 1
+    clip_vloss: bool = True  # clip the value's change by the same amount
+    ent_coef: float = AUTO  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # longer gradients are scaled down to this
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    norm_obs: bool = AUTO  # standardise observations by their running moments
+    norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
+    team_reward: bool = True  # each agent learns from the sum of all rewards, instead of its own
+    centralized_critic: bool = False  # MAPPO: the critic also sees the env's state(), or all observations
+    hidden_sizes: tuple[int, ...] = (64, 64)  # of the policy and of the critic
+    relu: bool = True  # in those, instead of tanh
+
+    policy_lag: int = AUTO  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
+    num_actor_threads: int = AUTO  # per actor device; by default as many as the cores allow
+    worker_processes: bool = True  # if there are several threads, each steps its envs in a process of its own
+    actor_device_ids: tuple[int, ...] = (0,)  # on a CPU, ids above 0 make that many devices
+    learner_device_ids: tuple[int, ...] = (0,)  # may overlap with the actors'
+
+    exp_name: str = AUTO  # names the run; by default after the script
+    run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
+    resume: str | None = None  # go on with the run in this folder; flags given beside it win
+    auto_resume: bool = False  # with --run-dir: start, or go on if the run exists
+    checkpoint_every: int = AUTO  # steps; also at the end, on a signal and at each best evaluation
+    evaluate: str | None = None  # play the policy saved in this folder and train nothing
+    best: bool = False  # with --evaluate: the best policy instead of the latest
+    eval_episodes: int = 10  # per evaluation; 0 turns it off
+    eval_every: int = AUTO  # steps; also before training and at the end
+    eval_max_steps: int = 27_000  # an evaluation episode is cut off here
+    target_return: float | None = None  # stop when an evaluation reaches this
+    patience: int | None = None  # stop after this many evaluations in a row without a new best
+    capture_video: bool = False  # save one episode of each evaluation under videos/
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "cleanpod"  # with --track
+    wandb_entity: str | None = None  # with --track
+
+
+# fmt: off
+DEFAULTS: utils.Defaults = {
+    "kind":             ("discrete", "continuous"),
+    "total_timesteps":  (2_000_000,  2_000_000),
+    "num_envs":         (64,         32),
+    "num_steps":        (64,         128),
+    "update_epochs":    (4,          10),
+    "num_minibatches":  (4,          8),
+    "learning_rate":    (1e-3,       3e-4),
+    "clip_coef":        (0.2,        0.2),
+    "ent_coef":         (0.01,       0.0),
+    "norm_obs":         (True,       True),
+    "norm_reward":      (True,       True),
+    "policy_lag":       (0,          0),
+    "checkpoint_every": (200_000,    200_000),
+    "eval_every":       (200_000,    200_000),
+}
+# fmt: on
+
+
+# ------------------------------------------------------------------------------------------- Networks
+
+
+class Categorical(NamedTuple):
+    logits: Array  # [B, A]; an action is an index, [B, 1]
+
+    def sample(self, gumbel_noise: Array) -> Array:
+        return jnp.argmax(self.logits + gumbel_noise, axis=-1, keepdims=True)
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = action == jnp.arange(self.logits.shape[-1])
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum(-1)
+
+    def entropy(self) -> Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+
+
+class Gaussian(NamedTuple):
+    mean: Array  # [B, A]
+    log_std: Array  # [A]
+
+    def sample(self, normal_noise: Array) -> Array:
+        return self.mean + jnp.exp(self.log_std) * normal_noise
+
+    def log_prob(self, action: Array) -> Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return -(z**2 / 2 + self.log_std + math.log(2 * math.pi) / 2).sum(-1)
+
+    def entropy(self) -> Array:
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
+
+
+class Torso(nn.Module):
+    hidden_sizes: tuple[int, ...]
+    relu: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        """Vectors [B, D] -> features [F, B]."""
+        x = x.T
+        for size in self.hidden_sizes:
+            x = (nn.relu if self.relu else nn.tanh)(Dense(size)(x))
+        return x
+
+
+class Network(nn.Module):
+    num_actions: int
+    discrete: bool
+    own_size: int  # the part of an observation that the policy sees; the rest is for the critic
+    hidden_sizes: tuple[int, ...]
+    relu: bool
+
+    @nn.compact
+    def __call__(self, x: Array, mask: Array) -> tuple[Categorical | Gaussian, Array]:
+        """The action distribution and the value [B] of preprocessed observations, one agent a row."""
+        features = Torso(self.hidden_sizes, self.relu)(x[:, : self.own_size])
+        head = Dense(self.num_actions, gain=0.01, name="policy")(features).T
+        (value,) = Dense(1, gain=1.0, name="value")(Torso(self.hidden_sizes, self.relu)(x))
+        if self.discrete:
+            return Categorical(jnp.where(mask, head, -1e9)), value
+        return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+
+
+class Dense(nn.Module):
+    """[in, B] -> [out, B]. With the batch last, a CPU's fast kernels also fit the kernel's gradient."""
+
+    features: int
+    gain: float = math.sqrt(2)
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.orthogonal(self.gain), (self.features, len(x)))
+        return matmul(kernel, x) + self.param("bias", nn.initializers.zeros, (self.features, 1))
+
+
+@jax.custom_vjp
+def matmul(kernel: Array, x: Array) -> Array:
+    return kernel @ x
+
+
+def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    kernel, x = inputs
+    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
+    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
+    return dy @ x.T, transposed @ dy
+
+
+matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
+
+
+# ---------------------------------------------------------------------------------------------- Maths
+
+
+class Moments(NamedTuple):
+    mean: Array
+    var: Array
+    total: Array  # how many samples they are of
+
+
+class Policy(NamedTuple):
+    """All that acting needs."""
+
+    params: Any
+    obs_moments: Moments | None
+
+
+class Rollout(NamedTuple):
+    """[T, B, N, ...]: T steps of N agents in each of B envs."""
+
+    obs: Array  # raw
+    mask: Array  # the actions that the agent may take: none, if it is not in the episode
+    action: Array
+    log_prob: Array  # under the policy that acted
+    value: Array
+    next_value: Array  # of the observation that the action led to, even where the env then reset
+    reward: Array
+    terminated: Array
+    truncated: Array
+    return_so_far: Array  # discounted, for scaling rewards
+
+
+class Batch(NamedTuple):
+    """[N, ...]: steps to learn from."""
+
+    obs: Array  # preprocessed
+    mask: Array
+    action: Array
+    log_prob: Array
+    value: Array
+    advantage: Array
+    target: Array
+
+
+def merge_axes(x: Array) -> Array:
+    """[B, N, ...] -> [B * N, ...]"""
+    return x.reshape(-1, *x.shape[2:])
+
+
+def present_mean(x: Array, mask: Array) -> Array:
+    """Over the rows whose agent is in its episode. Its mean over the learner devices covers them all."""
+    present = mask.any(-1)
+    share = jnp.maximum(lax.pmean(present.mean(), "learner"), 1e-9)
+    return jnp.where(present, x.T, 0).mean(-1) / share
+
+
+def batch_moments(x: Array, mask: Array) -> Moments:
+    """Over the first axis, and over all learner devices."""
+    mean = lax.pmean(present_mean(x, mask), "learner")
+    var = lax.pmean(present_mean((x - mean) ** 2, mask), "learner")
+    return Moments(mean, var, lax.psum(jnp.float32(mask.any(-1).sum()), "learner"))
+
+
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of both sets of samples together (Chan et al. 1979)."""
+    share, shift = b.total / (a.total + b.total), b.mean - a.mean
+    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
+    return Moments(a.mean + share * shift, var, a.total + b.total)
+
+
+def standardise(x: Array, moments: Moments) -> Array:
+    return (x - moments.mean) * lax.rsqrt(moments.var + 1e-8)
+
+
+def preprocess(obs: Array, moments: Moments | None) -> Array:
+    return obs if moments is None else jnp.clip(standardise(obs, moments), -10, 10)
+
+
+def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
+    """A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
+
+    A termination has no future value; a time limit has. Either one ends the sum.
+    """
+    delta = rollout.reward + gamma * jnp.where(rollout.terminated, 0, rollout.next_value) - rollout.value
+    decay = jnp.where(rollout.terminated | rollout.truncated, 0, gamma * gae_lambda)
+
+    def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = now[0] + now[1] * later
+        return advantage, advantage
+
+    return lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def ppo_loss(
+    dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args
+) -> tuple[Array, dict[str, Array]]:
+    """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
+    mean = functools.partial(present_mean, mask=batch.mask)
+    log_ratio = dist.log_prob(batch.action) - batch.log_prob
+    ratio = jnp.exp(log_ratio)
+    clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage))
+
+    error = (value - batch.target) ** 2
+    if args.clip_vloss:
+        clipped_value = jnp.clip(value, batch.value - args.clip_coef, batch.value + args.clip_coef)
+        error = jnp.maximum(error, (clipped_value - batch.target) ** 2)
+    value_loss = mean(error) / 2
+
+    entropy = mean(dist.entropy())
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": mean(ratio - 1 - log_ratio),
+        "losses/clipfrac": mean(ratio != clipped_ratio),
+    }
+
+
+# ----------------------------------------------------------------------------------------------- Envs
+
+
+class View(NamedTuple):
+    """One env at one moment. The dicts are by agent."""
+
+    obs: dict[Any, Any]
+    infos: dict[Any, Any]
+    acting: list[Any]
+    state: Array | None  # for a centralised critic
+
+
+@dataclass
+class Spaces:
+    """How a team's observations and actions map to the network's. Plain data, so a run can save it.
+
+    An agent's row is [its observation, padded to the widest | its one-hot id | the critic's extra view].
+    """
+
+    agents: list[Any]
+    members: list[dict[str, Any]]  # each agent's `utils.Spaces`
+    state_size: int  # of the env's state(), if the critic sees that
+    sees_all: bool  # or else, whether it sees every agent's observation
+
+    def __post_init__(self) -> None:
+        self.each, count = [utils.Spaces(**member) for member in self.members], len(self.agents)
+        self.discrete, self.kind = self.each[0].discrete, self.each[0].kind
+        self.num_actions = max(own.num_actions for own in self.each)
+        self.width = max(own.blank_obs.size for own in self.each)
+        self.own_size, extra = self.width + count, count * self.width if self.sees_all else self.state_size
+        self.blank_obs = np.eye(count, self.own_size + extra, self.width, np.float32)[None]
+        self.blank_mask = np.zeros((1, count, self.num_actions), bool)
+
+    def observe(self, views: Sequence[View]) -> tuple[np.ndarray, np.ndarray]:
+        """Observations [B, N, D] and masks [B, N, A]."""
+        obs, mask = (blank.repeat(len(views), 0) for blank in (self.blank_obs, self.blank_mask))
+        for b, view in enumerate(views):
+            for n, (agent, own) in enumerate(zip(self.agents, self.each)):
+                if (raw := view.obs.get(agent)) is not None:
+                    obs[b, n, : own.blank_obs.size] = (
+                        raw if own.as_is and np.ndim(raw) == 1 else own.observe(raw)
+                    )
+                if agent in view.acting:
+                    source = (
+                        raw if isinstance(raw, dict) and "action_mask" in raw else view.infos.get(agent, {})
+                    )
+                    mask[b, n, : own.num_actions] = source.get("action_mask", True)
+            if view.state is not None:
+                obs[b, :, self.own_size :] = view.state
+        if self.sees_all:
+            obs[:, :, self.own_size :] = obs[:, :, : self.width].reshape(len(views), 1, -1)
+        return obs, mask
+
+    def env_actions(self, actions: np.ndarray) -> list[dict[Any, Any]]:
+        """[B, N, ...] -> for each env, each agent's action."""
+        columns = [own.env_actions(actions[:, n]) for n, own in enumerate(self.each)]
+        rows = zip(*(column.tolist() if self.discrete else column for column in columns))
+        return [dict(zip(self.agents, row)) for row in rows]
+
+
+def split_info(info: dict[str, Any], agents: Sequence[int]) -> dict[int, dict[str, Any]]:
+    """Gymnasium's one `info` as one per agent."""
+    if "action_mask" not in info:
+        return dict.fromkeys(agents, info)
+    return {agent: info | {"action_mask": info["action_mask"][agent]} for agent in agents}
+
+
+class TupleEnv:
+    """A Gymnasium env with a space per agent, behind PettingZoo's parallel interface."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.metadata, self.render, self.close = env, env.metadata, env.render, env.close
+        self.observation_space, self.action_space = (
+            env.observation_space.__getitem__,
+            env.action_space.__getitem__,
+        )
+        self.possible_agents = list(range(len(env.action_space)))
+        self.package = type(env.unwrapped).__module__.split(".")[0]
+        self.actions: dict[int, Any] = {}
+
+    def state(self) -> Any:
+        return self.env.get_wrapper_attr("state")()
+
+    def reset(self, seed: int | None = None) -> tuple[dict[int, Any], dict[int, Any]]:
+        obs, info = self.env.reset(seed=seed)
+        self.agents, self.time = self.possible_agents, 0
+        return dict(enumerate(obs)), split_info(info, self.agents)
+
+    def step(self, actions: dict[int, Any]) -> tuple[dict[int, Any], ...]:
+        self.actions, self.time = self.actions | actions, self.time + 1  # one that left repeats its last
+        obs, reward, terminated, truncated, info = self.env.step(tuple(self.actions.values()))
+        if self.package in ("lbforaging", "rware") and terminated and self.ran_out_of_time():
+            terminated, truncated = False, True
+        if np.isscalar(reward):  # the team's, so it is shared out
+            reward = dict.fromkeys(self.agents, np.divide(reward, len(self.agents)))
+        everyone = self.possible_agents
+        rewards, terminations, truncations = (
+            x if isinstance(x, dict) else dict.fromkeys(everyone, x) if np.isscalar(x) else dict(enumerate(x))
+            for x in (reward, terminated, truncated)
+        )
+        self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])]
+        return dict(enumerate(obs)), rewards, terminations, truncations, split_info(info, everyone)
+
+    def ran_out_of_time(self) -> bool:
+        """These two packages report their time limit as a termination."""
+        env = self.env.unwrapped
+        if self.package == "lbforaging":
+            return bool(env.field.any())  # it ends only at the limit, or when the last food is taken
+        return self.time == env.max_steps
+
+
+def make_env(args: Args, render: bool) -> Any:
+    """One env with PettingZoo's parallel interface."""
+    for prefix, package in (("Foraging-", "lbforaging"), ("rware-", "rware")):
+        if args.env_id.startswith(prefix):
+            utils.import_user_module(package)  # which registers its ids
+    single = (
+        f"{args.env_id} has a single agent, not a Tuple of spaces with one per agent; use sebulba_ppo.py."
+    )
+    utils.require(
+        ":" in args.env_id or args.env_id in gym.registry or not utils.is_host_env(args.env_id), single
+    )
+    env = utils.make_env(args.env_id, args.env_kwargs, render, disable_env_checker=True)
+    if isinstance(env, gym.Env):
+        both: Any = env.observation_space, env.action_space
+        utils.require(all(isinstance(x, gym.spaces.Tuple) and len(x) == len(both[0]) for x in both), single)
+        return TupleEnv(env)
+    turn_based = (
+        f"{args.env_id} is turn-based; name the module's parallel_env, in which all agents act at once."
+    )
+    utils.require(not hasattr(env, "agent_iter"), turn_based)
+    neither = (
+        f"{args.env_id} gave {type(env).__name__}; it must give a Gymnasium or a PettingZoo parallel env."
+    )
+    utils.require(hasattr(env, "possible_agents"), neither)
+    return env
+
+
+def flat_state(env: Any) -> np.ndarray:
+    return np.array(env.state(), np.float32).ravel()
+
+
+def spaces_of(env: Any, centralized: bool) -> Spaces:
+    """Of an env that has been reset."""
+    agents, each, state_size = list(env.possible_agents), [], 0
+    utils.require(len(agents) > 1, "the env has a single agent; use sebulba_ppo.py.")
+    for agent in agents:
+        seen = env.observation_space(agent)
+        if isinstance(seen, gym.spaces.Dict) and len(seen) > 1:
+            seen = gym.spaces.Dict([(key, part) for key, part in seen.items() if key != "action_mask"])
+        each.append(utils.Spaces.of(seen, env.action_space(agent)))
+        utils.require(
+            not each[-1].pixels, f"agent {agent} sees an image, {seen}; turn it into a vector first."
+        )
+    utils.require(
+        len({None if own.discrete else own.num_actions for own in each}) == 1,
+        f"the agents' action spaces differ ({', '.join(str(env.action_space(agent)) for agent in agents)}); "
+        "to share a network they must all be Discrete, or all a Box of one size.",
+    )
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # it has no state()
+        state_size = flat_state(env).size if centralized else 0
+    return Spaces(agents, [asdict(own) for own in each], state_size, centralized and not state_size)
+
+
+def resolve_env(args: Args) -> Spaces:
+    with utils.making(args.env_id):
+        env = make_env(args, render=False)
+    with contextlib.closing(env):
+        env.reset(seed=0)
+        spaces = spaces_of(env, args.centralized_critic)
+    if args.capture_video:
+        utils.require_rendering(args, Envs)
+    return spaces
+
+
+class Step(NamedTuple):
+    """[B, N, ...]: one real transition in each env. One that all agents have left is reset already."""
+
+    obs: Array  # to act on next
+    mask: Array
+    final_obs: Array  # what the actions led to: differs from `obs` only where an episode ended
+    reward: Array  # each agent's own
+    terminated: Array  # also while an agent is not in the episode
+    truncated: Array
+
+
+class Envs(utils.Tally):
+    """A batch of multi-agent envs, one per seed, stepped one after another."""
+
+    def __init__(self, args: Args, seeds: Sequence[int], render: bool = False) -> None:
+        super().__init__(len(seeds))
+        self.envs = [make_env(args, render and i == 0) for i in self.ids]
+        self.seeds, self.centralized, self.render = seeds, args.centralized_critic, self.envs[0].render
+        self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
+
+    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = [env.reset(seed=seed) for env, seed in zip(self.envs, self.seeds)]
+        self.spaces = spaces_of(self.envs[0], self.centralized)
+        return self.spaces.observe([self.view(env, *start) for env, start in zip(self.envs, starts)])
+
+    def view(self, env: Any, obs: dict[Any, Any], infos: dict[Any, Any], acting: Any = None) -> View:
+        state = flat_state(env) if self.spaces.state_size else None
+        return View(obs, infos, env.agents if acting is None else acting, state)
+
+    def step(self, actions: np.ndarray) -> Step:
+        envs, agents, views, outcomes = [self.envs[i] for i in self.ids], self.spaces.agents, [], []
+        for env, chosen in zip(envs, self.spaces.env_actions(actions)):
+            acting = {agent: chosen[agent] for agent in env.agents}
+            obs, rewards, terminated, truncated, infos = env.step(acting)
+            going = [agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))]
+            views.append(self.view(env, obs, infos, going))
+            outcomes.append(
+                [
+                    (rewards.get(a, 0), a not in acting or terminated[a], a in acting and truncated[a])
+                    for a in agents
+                ]
+            )
+        reward, terminations, truncations = np.array(outcomes, np.float64).transpose(2, 0, 1)
+        self.returns += reward.sum(1)
+        self.lengths += 1
+        final_obs, mask = self.spaces.observe(views)  # before a reset can write into the env's arrays
+        obs = final_obs.copy()
+        for row, (env, view) in enumerate(zip(envs, views)):
+            if not view.acting:
+                self.end_episode(row, next(iter(view.infos.values()), {}))
+                obs[row], mask[row] = self.spaces.observe([self.view(env, *env.reset())])
+        return Step(obs, mask, final_obs, np.float32(reward), terminations > 0, truncations > 0)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class Worker:
+    """`Envs` in a process of its own: Python envs hold the GIL, so threads alone would share one core."""
+
+    def __init__(self, args: Args, seeds: Sequence[int]) -> None:
+        # Not `multiprocessing`, which would run the caller's main file again.
+        code = "import importlib, os, sys; replies = os.dup(1); os.dup2(2, 1); sys.path[:0] = sys.argv[3:]"
+        code += "; importlib.import_module(sys.argv[1]).serve(replies, int(sys.argv[2]))"
+        module = Path(__file__).stem if __name__ == "__main__" else __name__
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-c", code, module, str(os.getpid()), *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the run, which then ends its workers
+        )
+        self.settings = asdict(args), seeds
+        self.episodes: list[dict[str, float]] = []
+
+    def ask(self, request: Any) -> Any:
+        try:
+            pickle.dump(request, self.process.stdin)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self.process.wait()
+            raise ChildProcessError(
+                f"a worker process ended with status {status}; see above for why"
+            ) from None
+
+    def reset(self) -> tuple[np.ndarray, np.ndarray]:
+        spaces, first = self.ask(self.settings)
+        self.spaces = Spaces(**spaces)
+        return first
+
+    def step(self, actions: np.ndarray) -> Step:
+        step, episodes = self.ask(actions)
+        self.episodes += episodes
+        return Step(*step)
+
+    def close(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=2)  # the end of its input tells it to close its envs
+        self.process.kill()
+        self.process.wait()
+
+
+def serve(replies: int, parent: int) -> None:
+    """A worker process's whole life."""
+
+    def follow_parent() -> None:  # even after `kill -9`, and even if an env hangs
+        while os.getppid() == parent or sys.platform == "win32":
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    flags, seeds = pickle.load(sys.stdin.buffer)
+    with contextlib.closing(Envs(Args(**flags), seeds)) as envs, open(replies, "wb") as pipe:
+        first = envs.reset()
+        reply: Any = asdict(envs.spaces), first
+        while True:
+            pickle.dump(reply, pipe)
+            pipe.flush()
+            if not sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+                return
+            reply = tuple(envs.step(pickle.load(sys.stdin.buffer))), envs.episodes
+            envs.episodes = []
+
+
+# ---------------------------------------------------------------------------------------------- Actor
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def act(network: Network, policy: Policy, obs: Any, mask: Any, noise: Any) -> Array:
+    """[B, N, 2 + A]: value, log-probability and action side by side, as each array fetched costs time."""
+    dist, value = network.apply(
+        policy.params, preprocess(merge_axes(obs), policy.obs_moments), merge_axes(mask)
+    )
+    action = dist.sample(merge_axes(noise))
+    return jnp.column_stack([jnp.asarray(value), dist.log_prob(action), action]).reshape(*obs.shape[:2], -1)
+
+
+def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: Spaces) -> np.ndarray:
+    """[steps, envs, N, A]. Each env has its own stream, so the layout of threads cannot change an action."""
+    draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
+    return np.stack(
+        [draw(size=(steps, *spaces.blank_mask.shape[1:])) for draw in draws], axis=1, dtype=np.float32
+    )
+
+
+class Delivery(NamedTuple):
+    rollout: Rollout
+    obs_moments: Moments | None  # that it was collected under
+    episodes: list[dict[str, float]]
+    waited: float  # seconds, for the policy
+
+
+class Actor(threading.Thread):
+    """Turns each policy that it is sent into one rollout in its own envs."""
+
+    def __init__(self, args: Args, network: Network, device: Any, indices: range, start: int) -> None:
+        super().__init__(daemon=True)  # an env that hangs must not keep the process alive
+        self.args, self.network, self.device = args, network, device
+        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
+        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
+        self.policies: queue.SimpleQueue[Policy | None] = queue.SimpleQueue()
+        self.deliveries: queue.SimpleQueue[Delivery] = queue.SimpleQueue()  # at most 1 + lag are asked for
+        self.stopping = False
+        self.error: BaseException | None = None
+
+    def send(self, policy: Policy) -> None:
+        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
+        self.policies.put(jax.device_put(policy, self.device))
+
+    def run(self) -> None:
+        try:
+            apart = self.args.worker_processes and len(self.seeds) < self.args.num_envs
+            envs = Worker(self.args, self.seeds) if apart else Envs(self.args, self.seeds)
+            with contextlib.closing(envs):
+                (self.obs, self.mask), self.carried_return = envs.reset(), 0.0
+                idle_since = time.perf_counter()
+                while (policy := self.policies.get()) is not None:
+                    waited = time.perf_counter() - idle_since
+                    rollout = self.collect(envs, policy)
+                    episodes, envs.episodes = envs.episodes, []
+                    self.deliveries.put(
+                        Delivery(rollout, jax.device_get(policy.obs_moments), episodes, waited)
+                    )
+                    idle_since = time.perf_counter()
+        except BaseException as error:
+            self.error = error
+
+    def collect(self, envs: Envs | Worker, policy: Policy) -> Rollout:
+        noise = draw_noise(self.rngs, self.args.num_steps, envs.spaces)
+        bound_act, rows = functools.partial(act, self.network, policy), []
+        for t in range(self.args.num_steps):
+            if self.stopping:
+                raise InterruptedError
+            output = np.asarray(bound_act(self.obs, self.mask, noise[t]))
+            step = envs.step(output[..., 2:])
+            outcome = step.reward, step.terminated, step.truncated
+            rows.append((step.final_obs, self.obs, self.mask, output, *outcome))
+            self.obs, self.mask = step.obs, step.mask
+        final_obs, *columns = zip(*rows)
+        obs, mask, output, reward, terminated, truncated = map(np.array, columns)
+        value, log_prob, action = output[..., 0], output[..., 1], output[..., 2:]
+
+        def value_of(obs: np.ndarray) -> np.ndarray:
+            return np.asarray(bound_act(obs, self.mask, noise[0]))[..., 0]
+
+        next_value = np.vstack([value[1:], value_of(self.obs)[None]])
+        for t in np.flatnonzero(truncated.any(axis=(1, 2))).tolist():
+            next_value[t] = np.where(truncated[t], value_of(final_obs[t]), next_value[t])
+
+        if self.args.team_reward:
+            reward = reward.sum(-1, keepdims=True).repeat(reward.shape[-1], -1)
+        so_far = reward.copy()
+        for t, decay in enumerate(np.where(terminated | truncated, 0, self.args.gamma)):
+            so_far[t] += self.carried_return
+            self.carried_return = decay * so_far[t]
+        return Rollout(obs, mask, action, log_prob, value, next_value, reward, terminated, truncated, so_far)
+
+
+@contextlib.contextmanager
+def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
+    homes = [device for device in devices for _ in range(args.num_actor_threads)]
+    size = args.num_envs // len(homes)
+    shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
+    actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
+    for actor in actors:
+        actor.start()
+    try:
+        yield actors
+    finally:
+        for actor in actors:
+            actor.stopping = True
+            actor.policies.put(None)
+        deadline = time.monotonic() + 3
+        for actor in actors:
+            actor.join(max(0, deadline - time.monotonic()))
+
+
+def receive(actors: list[Actor], run: utils.Run) -> list[Delivery]:
+    """The next delivery of every actor, unless a signal comes first. Raises what any actor raised."""
+    deliveries: list[Delivery] = []
+    while len(deliveries) < len(actors) and not run.signal:
+        with contextlib.suppress(queue.Empty):
+            deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
+        for actor in actors:
+            if actor.error and not run.signal:  # which may have ended a simulator's process too
+                raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
+    return deliveries
+
+
+# -------------------------------------------------------------------------------------------- Learner
+
+
+class LearnerState(NamedTuple):
+    policy: Policy
+    opt_state: Any
+    return_moments: Moments | None
+    key: Array
+
+
+def make_network(args: Args, spaces: Spaces) -> Network:
+    torso = spaces.own_size, tuple(args.hidden_sizes), args.relu
+    return Network(spaces.num_actions, spaces.discrete, *torso)
+
+
+def make_optimizer(args: Args) -> optax.GradientTransformation:
+    """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    clip = optax.clip_by_global_norm(args.max_grad_norm)
+    return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
+    def no_samples(shape: tuple[int, ...]) -> Moments:
+        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+
+    network_key, key = jax.random.split(key)
+    params = network.init(network_key, obs[0], True)
+    policy = Policy(params, no_samples(obs.shape[2:]) if args.norm_obs else None)
+    return_moments = no_samples(()) if args.norm_reward else None
+    return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)
+
+
+def shuffle(key: Array, args: Args) -> Array:
+    """Which of this device's steps, env by env, go into each update: [updates, minibatch / devices].
+
+    Groups of envs are shuffled apart and give equal shares to each minibatch. No group spans two
+    devices, so no step has to move, and the minibatches are the same on any number of devices.
+    """
+    steps = args.num_envs * args.num_steps
+    groups = math.gcd(args.num_envs, steps // args.num_minibatches)
+    keys = jax.random.split(key, (groups, args.update_epochs))
+    keys = keys.reshape(lax.axis_size("learner"), -1, *keys.shape[1:])[lax.axis_index("learner")]
+    order = jax.vmap(jax.vmap(lambda k: jax.random.permutation(k, steps // groups)))(keys)
+    order += jnp.arange(len(keys))[:, None, None] * (steps // groups)
+    updates = args.update_epochs * args.num_minibatches
+    return order.reshape(len(keys), updates, -1).swapaxes(0, 1).reshape(updates, -1)
+
+
+def update(
+    args: Args, network: Network, state: LearnerState, batch: Batch, learning_rate: Array
+) -> tuple[LearnerState, dict[str, Array]]:
+    """One gradient step on a minibatch, of which each device has a share."""
+
+    def loss(params: Any) -> tuple[Array, dict[str, Array]]:
+        dist, value = network.apply(params, batch.obs, batch.mask)
+        return ppo_loss(dist, value, batch, args)
+
+    if args.norm_adv:
+        moments = batch_moments(batch.advantage, batch.mask)
+        batch = batch._replace(advantage=standardise(batch.advantage, moments))
+    grads, metrics = lax.pmean(jax.grad(loss, has_aux=True)(state.policy.params), "learner")
+    direction, opt_state = make_optimizer(args).update(grads, state.opt_state)
+    params = optax.tree.add_scale(state.policy.params, -learning_rate, direction)
+    return state._replace(policy=state.policy._replace(params=params), opt_state=opt_state), metrics
+
+
+def learn(
+    args: Args,
+    network: Network,
+    state: LearnerState,
+    rollout: Rollout,
+    seen: Moments | None,
+    progress: Array,
+) -> tuple[LearnerState, dict[str, Array]]:
+    """One cycle's updates, on one device's envs. `seen` are the moments that the actors normalised by."""
+
+    def flatten(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
+
+    def moments_of(x: Array) -> Moments:
+        return batch_moments(merge_axes(merge_axes(x)), merge_axes(merge_axes(rollout.mask)))
+
+    if state.policy.obs_moments is not None:
+        obs_moments = merge_moments(state.policy.obs_moments, moments_of(rollout.obs))
+        state = state._replace(policy=state.policy._replace(obs_moments=obs_moments))
+    if state.return_moments is not None:
+        moments = merge_moments(state.return_moments, moments_of(rollout.return_so_far))
+        rollout = rollout._replace(reward=jnp.clip(rollout.reward * lax.rsqrt(moments.var + 1e-8), -10, 10))
+        state = state._replace(return_moments=moments)
+
+    advantage = gae(rollout, args.gamma, args.gae_lambda)
+    target = advantage + rollout.value
+    steps = Batch(
+        rollout.obs, rollout.mask, rollout.action, rollout.log_prob, rollout.value, advantage, target
+    )
+    steps = jax.tree.map(flatten, steps)
+    steps = steps._replace(obs=preprocess(steps.obs, seen))
+    learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
+
+    def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, dict[str, Array]]:
+        return update(args, network, state, jax.tree.map(lambda x: merge_axes(x[rows]), steps), learning_rate)
+
+    key, shuffle_key = jax.random.split(state.key)
+    state, metrics = lax.scan(update_on, state._replace(key=key), shuffle(shuffle_key, args))
+    unexplained = moments_of(advantage).var / (moments_of(target).var + 1e-8)
+    return state, jax.tree.map(jnp.mean, metrics) | {
+        "losses/explained_variance": 1 - unexplained,
+        "losses/policy_norm": optax.tree.norm(state.policy),  # shows a NaN that the last update made
+        "charts/learning_rate": learning_rate,
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
+    """`learn` on every learner device, each with its share of the rollout's envs."""
+    specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P(), P()), "out_specs": P()}
+    return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
+
+
+def train(args: Args, network: Network, mesh: Mesh, actors: list[Actor], run: utils.Run) -> None:
+    cycle_steps = args.num_envs * args.num_steps
+    state, requested = jax.device_put(run.state, NamedSharding(mesh, P())), run.step
+    try:
+        while True:
+            if run.evaluation_due:
+                run.log_evaluation(evaluate(args, network, state.policy, run.dir, run.step, run))
+            if run.checkpoint_due:
+                run.save(state)
+            if run.finished:
+                return
+            # A fixed number of rollouts is under way, so thread timing cannot change which policy acts.
+            while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
+                requested += cycle_steps
+                for actor in actors:
+                    actor.send(state.policy)
+
+            began = time.perf_counter()
+            deliveries = receive(actors, run)
+            if run.signal:
+                return
+            waits = {"time/learner_wait": time.perf_counter() - began}
+            waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
+            rollout = Rollout(*(np.concatenate(x, axis=1) for x in zip(*(d.rollout for d in deliveries))))
+            seen, progress = deliveries[0].obs_moments, run.step / args.total_timesteps
+            new_state, metrics = learn_on_mesh(mesh, args, network, state, rollout, seen, progress)
+            run.log_cycle(cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
+            state = new_state  # only now: `log_cycle` raises on NaN
+    finally:
+        run.save(state)
+
+
+def bottleneck(args: Args, run: utils.Run) -> str:
+    """One line on which side limited the run, and what to try."""
+    actors_waited = np.median(run.waits["time/actor_wait"])
+    learner_waited = np.median(run.waits["time/learner_wait"])
+    if actors_waited > learner_waited:
+        side, cures = "the learner", ["more --learner-device-ids", "fewer --update-epochs"]
+    else:
+        side, cures = "the actors", ["more --num-envs", "more --num-actor-threads"]
+    cures = ["--policy-lag 1", cures[0]] if args.policy_lag == 0 else cures
+    waits = f"each cycle, actors waited {actors_waited:.3f} s and the learner {learner_waited:.3f} s"
+    return f"limited by {side} ({waits}): try {' or '.join(cures)}"
+
+
+# ----------------------------------------------------------------------------------------- Evaluation
+
+
+def evaluate(
+    args: Args, network: Network, policy: Policy, folder: Path, step: int, run: utils.Run | None = None
+) -> dict[str, float]:
+    """One whole episode in each of some new envs: taking the first to end would favour short ones."""
+    episodes = range(args.eval_episodes)
+    rngs = [np.random.default_rng(utils.seed_for(args.seed, "eval act", i)) for i in episodes]
+    envs = Envs(args, [utils.seed_for(args.seed, "eval", i) for i in episodes], args.capture_video)
+    video = utils.Video(folder / f"videos/step_{step:012d}.mp4", envs.fps)
+    policy = jax.device_put(policy, jax.local_devices()[args.actor_device_ids[0]])
+    with contextlib.closing(envs), contextlib.closing(video):
+        obs, mask = envs.reset()
+        for t in range(args.eval_max_steps):
+            if not len(envs.ids) or (run and run.signal):
+                break
+            if args.capture_video and envs.ids[0] == 0:
+                video.add(envs.render())
+            if t % 100 == 0:
+                noise = draw_noise(rngs, 100, envs.spaces)
+            action = np.asarray(act(network, policy, obs, mask, noise[t % 100]))[..., 2:]
+            obs, mask = obs.copy(), mask.copy()  # JAX may still hold the old buffers
+            obs[envs.ids], mask[envs.ids], *_ = envs.step(action[envs.ids])
+            envs.retire_finished()
+    return envs.scores()
+
+
+class SavedPolicy:
+    """Maps the agents' raw observations, a tuple or a dict, to their actions in the same form."""
+
+    def __init__(self, checkpoint: utils.Checkpoint, deterministic: bool = False) -> None:
+        args = utils.args_from(Args, checkpoint.meta["args"])
+        self.spaces = Spaces(**checkpoint.meta["spaces"])
+        self.network = make_network(args, self.spaces)
+        shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
+        self.policy = jax.device_put(checkpoint.restore(shapes).policy)
+        self.rng, self.deterministic = np.random.default_rng(args.seed), deterministic
+
+    def __call__(self, obs: Any, info: dict[Any, Any] | None = None) -> Any:
+        """Pass the env's `info` too if that is where it puts action masks."""
+        agents, by_name = self.spaces.agents, isinstance(obs, dict)
+        views, infos = (
+            (obs, info or {}) if by_name else (dict(enumerate(obs)), split_info(info or {}, agents))
+        )
+        noise = draw_noise([self.rng], 1, self.spaces)[0] * (not self.deterministic)
+        inputs = self.spaces.observe([View(views, infos, list(views), None)])
+        output = act(self.network, self.policy, *inputs, noise)
+        (actions,) = self.spaces.env_actions(np.asarray(output)[..., 2:])
+        return (
+            {agent: actions[agent] for agent in agents if agent in obs}
+            if by_name
+            else tuple(actions.values())
+        )
+
+    def reset(self) -> None:
+        """Call at the start of an episode. This policy has no memory to clear."""
+
+
+def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
+    """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
+    return SavedPolicy(utils.load_checkpoint(run_dir, __file__, best), deterministic)
+
+
+# ----------------------------------------------------------------------------------------------- Main
+
+
+def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
+    ids = [i for id_list in id_lists for i in id_list]
+    utils.require(
+        all(id_list and len(set(id_list)) == len(id_list) for id_list in id_lists),
+        "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1.",
+    )
+    if 0 < max(ids) < max(8, os.cpu_count() or 1):
+        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
+            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
+    devices = jax.local_devices()
+    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
+    for i in ids:
+        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
+    return [[devices[i] for i in id_list] for id_list in id_lists]
+
+
+def threads_for(num_envs: int, devices: int) -> int:
+    """The most threads per device that have a core and at least 8 envs each, and share the envs evenly."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    fitting = [n for n in range(2, min(cores, num_envs // 8) // devices + 1) if num_envs % (n * devices) == 0]
+    return max(fitting, default=1)
+
+
+def check(args: Args, spaces: Spaces) -> None:
+    utils.require_range(args, "total_timesteps num_envs num_steps update_epochs num_minibatches", 1)
+    utils.require_range(args, "hidden_sizes num_actor_threads eval_max_steps patience", 1)
+    utils.require_range(args, "ent_coef vf_coef eval_episodes eval_every checkpoint_every", 0)
+    utils.require_range(args, "learning_rate clip_coef max_grad_norm", 0, strict=True)
+    utils.require_range(args, "gamma gae_lambda policy_lag", 0, 1)
+    utils.require_range(args, "seed", 0, 2**31 - 1)
+    threads, learners = args.num_actor_threads * len(args.actor_device_ids), len(args.learner_device_ids)
+    reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
+    utils.require_multiple("num_envs", args.num_envs, math.lcm(threads, learners), reason)
+    shares, steps = args.num_minibatches * learners, args.num_envs * args.num_steps
+    reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
+    utils.require_multiple("num_steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
+    utils.require(
+        steps > args.num_minibatches or not args.norm_adv,
+        "a minibatch of one step has no spread of advantages; lower --num-minibatches, or use --no-norm-adv.",
+    )
+    size = (
+        (spaces.blank_obs.nbytes + 64 * len(spaces.agents))
+        * (4 + args.policy_lag)
+        * max(steps, args.eval_episodes)
+    )
+    utils.require_memory(size, "a rollout and its copies", "lower --num-envs, --num-steps or --eval-episodes")
+    widths = (spaces.blank_obs.shape[-1], *args.hidden_sizes)
+    rows = len(spaces.agents) * steps // args.num_minibatches
+    size = sum(40 * a * b + 8 * b * rows for a, b in zip(widths, widths[1:]))
+    utils.require_memory(size, "training the network", "lower --hidden-sizes")
+
+
+def main(args: Args) -> utils.Result:
+    utils.tune_process()
+    args = utils.with_saved_flags(args, __file__)
+    actor_devices, learner_devices = find_devices(args.actor_device_ids, args.learner_device_ids)
+    spaces = resolve_env(args)
+    args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
+    if args.num_actor_threads is AUTO:
+        args.num_actor_threads = threads_for(args.num_envs, len(actor_devices))
+    check(args, spaces)
+    network = make_network(args, spaces)
+    state = init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed))
+
+    if args.evaluate:
+        checkpoint = utils.load_checkpoint(args.evaluate, __file__, args.best)
+        policy, step = checkpoint.restore(state).policy, checkpoint.meta["step"]
+        return utils.report(args, step, evaluate(args, network, policy, Path(args.evaluate), step))
+
+    mesh = Mesh(learner_devices, ("learner",), axis_types=(AxisType.Auto,))
+    with utils.Run(args, __file__, state, spaces) as run:
+        print(f"{args.env_id} ({len(spaces.agents)} agents, {spaces.kind})")
+        print(f"actors: {args.num_envs} envs, {args.num_actor_threads} thread(s) on each of {actor_devices}")
+        print(f"learner: {learner_devices}, policy lag {args.policy_lag}", flush=True)
+        with start_actors(args, network, actor_devices, run.step) as actors:
+            train(args, network, mesh, actors, run)
+    if run.step > run.first_step:
+        print(bottleneck(args, run))
+    return run.result
+
+
+if __name__ == "__main__":
+    utils.cli(main, Args, DEFAULTS)

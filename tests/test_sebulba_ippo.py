@@ -1,0 +1,167 @@
+"""`sebulba_ippo.py`: how it fits teams to arrays, that it learns, and that its workers behave."""
+
+import functools
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from numpy.testing import assert_allclose
+
+import harness
+import sebulba_ippo as ippo
+import toy_teams
+import utils
+from harness import assert_same_state, series, shell
+
+call = functools.partial(harness.call, "sebulba_ippo")
+SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3"
+
+
+def first_rollout(**flags):
+    args = ippo.Args(num_envs=1, num_actor_threads=1, **flags)
+    spaces = ippo.resolve_env(args)
+    args = utils.fill_defaults(args, ippo.DEFAULTS, spaces.kind)
+    network = ippo.make_network(args, spaces)
+    state = ippo.init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(0))
+    with ippo.start_actors(args, network, jax.devices()[:1], 0) as (actor,):
+        actor.send(state.policy)
+        return args, network, state, actor.deliveries.get(timeout=60)
+
+
+@pytest.mark.parametrize("team", [True, False])
+def test_a_rollout_of_a_team_that_one_agent_leaves(team):
+    flags = {"env_id": "toy_teams:Relay", "centralized_critic": True, "team_reward": team}
+    _, network, state, (rollout, _, episodes, _) = first_rollout(num_steps=5, **flags)
+    obs, mask, _, _, _, next_value, reward, terminated, truncated, _ = (x[:, 0] for x in rollout)
+    assert obs[1].tolist() == [[1, 1, 0, -1, 7], [1, 0, 1, -1, 7]]  # its own, its id, the state
+    assert mask[..., 0].T.tolist() == [[1, 1, 0, 0, 1], [1, 1, 1, 1, 1]]
+    assert terminated.T.tolist() == [[0, 1, 1, 1, 0], [0] * 5] and np.argwhere(truncated).tolist() == [[3, 1]]
+    assert reward[:, 1].tolist() == ([3, 3, 2, 2, 3] if team else [2] * 5) and reward[0, 0] == (
+        3 if team else 1
+    )
+    assert episodes == [{"charts/episodic_return": 2 * 1 + 4 * 2, "charts/episodic_length": 4}]
+    final_value = network.apply(state.policy.params, np.float32([[4, 0, 1, -4, 7]]), True)[1]
+    assert_allclose(next_value[3, 1], final_value[0], atol=1e-5)
+
+
+def test_agents_that_have_left_count_in_no_loss_and_no_statistic():
+    args, network, state, (rollout, seen, _, _) = first_rollout(env_id="toy_teams:Relay", num_steps=8)
+    mesh = ippo.Mesh(jax.devices()[:1], ("learner",))
+    junk = jax.tree.map(np.copy, rollout)
+    for x in (junk.obs, junk.action, junk.log_prob, junk.value, junk.reward, junk.return_so_far):
+        x[~rollout.mask.any(-1)] = 3
+    clean, dirty = (ippo.learn_on_mesh(mesh, args, network, state, x, seen, 0.0) for x in (rollout, junk))
+    jax.tree.map(functools.partial(assert_allclose, atol=1e-6), clean, dirty)
+    assert_allclose(clean[0].policy.obs_moments.mean, [(1 + 6) / 6, 2 / 6, 4 / 6], rtol=1e-5)
+
+
+def test_without_a_state_the_critic_sees_all_agents_and_the_policy_only_its_own():
+    _, network, state, delivery = first_rollout(num_steps=1, centralized_critic=True)
+    obs = delivery.rollout.obs[0, 0]
+    assert (obs[:, 11:] == obs[:, :9].ravel()).all()
+    (dist, value), (other_dist, other_value) = (
+        network.apply(state.policy.params, x, True) for x in (obs, obs * (np.arange(29) < 11))
+    )
+    assert (dist.logits == other_dist.logits).all() and (value != other_value).all()
+
+
+@pytest.mark.parametrize(("env_id", "limit"), [("Foraging-8x8-2p-1f-v3", 50), ("rware-tiny-2ag-v2", 500)])
+def test_a_time_limit_is_told_from_a_termination(env_id, limit):
+    envs = ippo.Envs(ippo.Args(env_id=env_id), [0])
+    envs.reset()
+    steps = [envs.step(np.zeros((1, 2, 1))) for _ in range(limit)]
+    assert not np.any([step.terminated for step in steps])
+    assert [t for t, step in enumerate(steps, 1) if step.truncated.all()] == [limit]
+
+
+def test_taking_the_last_food_at_the_limit_is_a_termination():
+    envs = ippo.Envs(ippo.Args(), [0])
+    envs.reset()
+    for _ in range(49):
+        envs.step(np.zeros((1, 2, 1)))
+    envs.envs[0].env.unwrapped.field[:] = 0
+    step = envs.step(np.zeros((1, 2, 1)))
+    assert step.terminated.all() and not step.truncated.any()
+
+
+def test_agents_that_share_a_network_learn_to_differ():
+    result = call(f"--env-id toy_teams:Differ-v0 {SMALL} --gamma 0.5 --total-timesteps 5000")
+    assert result.eval_returns[0] < 13 and result.eval_returns[-1] > 19 and series(result.run_dir, "env/t")
+    assert set(ippo.load_policy(result.run_dir, deterministic=True)(([0], [0]))) == {0, 1}
+
+
+@pytest.mark.parametrize("where", ["obs", "info"])
+def test_masks_are_obeyed_and_learned_with(where):
+    kwargs = f"""--env-kwargs '{{"mask_in": "{where}"}}'"""
+    result = call(f"--env-id toy_teams:Doors {kwargs} {SMALL} --total-timesteps 6000 --eval-episodes 50")
+    assert result.eval_returns[0] < 1.3 and result.eval_returns[-1] > 1.8
+    policy, env = ippo.load_policy(result.run_dir, deterministic=True), toy_teams.Doors(where)
+    assert all(env.step(policy(*env.reset(seed)))[1] == {"small": 1, "large": 1} for seed in range(20))
+
+
+def test_layouts_and_worker_processes_agree_to_rounding():
+    flags = "--num-envs 4 --num-steps 32 --total-timesteps 128 --eval-episodes 0"
+    call(f"{flags} --run-dir one")
+    layout = "--actor-device-ids 0 1 --num-actor-threads 1 --learner-device-ids 0 1 2 3"
+    call(f"{flags} {layout} --run-dir four")
+    assert_same_state("one", "four", 1e-4)
+    assert not [child for child in psutil.Process().children() if "serve" in " ".join(child.cmdline())]
+
+
+def faulty(fault):
+    kwargs = f"""--env-kwargs '{{"fault": "{fault}"}}'"""
+    return (
+        f"--env-id toy_teams:Differ-v0 {kwargs} {SMALL} --num-actor-threads 2 --eval-episodes 0 --run-dir run"
+    )
+
+
+def assert_all_end(workers):
+    deadline = time.monotonic() + 10
+    for pid in workers:
+        while psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+def workers():
+    return [int(path.name[7:]) for path in Path().glob("worker-*")]
+
+
+def test_an_env_that_raises_in_a_worker_ends_the_run_with_its_traceback():
+    status, output = shell("sebulba_ippo", faulty("raise"))
+    assert status == 1 and "simulator went away" in output and harness.latest("run").meta["step"] == 256
+    assert_all_end(workers())
+
+
+@pytest.mark.parametrize(("victim", "status"), [("worker", 1), ("run", -signal.SIGKILL)])
+def test_no_worker_outlives_a_kill_9_even_if_its_env_hangs(victim, status):
+    with harness.launch("sebulba_ippo", faulty("hang")) as process:
+        harness.wait_for(lambda: len(workers()) == 2, process)
+        os.kill(workers()[0] if victim == "worker" else process.pid, signal.SIGKILL)
+        assert process.wait(20) == status
+        assert_all_end(workers())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id CartPole-v1", "single agent.*use sebulba_ppo.py"),
+        ("--env-id Breakout-v5", "single agent"),
+        ("--env-id toy_teams:in_turns", "turn-based"),
+        ("""--env-id toy_teams:Relay --env-kwargs '{"actions": ["box", "n"]}'""", "action spaces differ"),
+        ("--env-id Foraging-8x8-2p-1f", "Did you mean Foraging-8x8-2p-1f-v3"),
+        ("""--env-kwargs '{"colour": 1}'""", "cannot make"),
+        ("--env-id rware-tiny-2ag-v2", "Install it with: pip install rware"),
+    ],
+)
+def test_bad_input_is_refused_before_a_folder_is_made(flags, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rware", None)
+    with pytest.raises(utils.UsageError, match=message):
+        call(flags)
+    assert not os.listdir()

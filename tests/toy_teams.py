@@ -1,0 +1,119 @@
+"""Multi-agent envs whose right answers are known."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
+
+BLANK = Box(0, 9, (1,), np.float32)
+
+
+class Differ(gym.Env):
+    """Two agents see the same, and the first is paid only if their actions differ."""
+
+    observation_space, action_space = Tuple([BLANK] * 2), Tuple([Discrete(2)] * 2)
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, fault=None, render_mode=None):
+        self.fault, self.age, self.render_mode = fault, 0, render_mode
+        print("an env may print")
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return (np.float32([0]),) * 2, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t, self.age = self.t + 1, self.age + 1
+        if self.fault and self.age > 40:
+            Path(f"worker-{os.getpid()}").touch()
+            if self.fault == "raise":
+                raise ConnectionError("the simulator went away")
+            time.sleep(1000)
+        return (
+            (np.float32([0]),) * 2,
+            [float(action[0] != action[1]), 0.0],
+            False,
+            self.t >= 20,
+            {"t": self.t},
+        )
+
+    def render(self):
+        return np.full((16, 16, 3), 10 * self.t, np.uint8)
+
+
+class Doors(ParallelEnv):
+    """Higher doors pay more, but a random half is locked, and trying one raises. Agents differ in size."""
+
+    possible_agents = ["small", "large"]
+    metadata = {"name": "doors"}
+    render_mode = None
+
+    def __init__(self, mask_in="obs"):
+        self.mask_in, self.sizes = mask_in, {"small": 3, "large": 5}
+
+    def observation_space(self, agent):
+        seen = Box(0, 1, (self.sizes[agent],))
+        masked = Dict(observation=seen, action_mask=MultiBinary(self.sizes[agent]))
+        return masked if self.mask_in == "obs" else seen
+
+    def action_space(self, agent):
+        return Discrete(self.sizes[agent])
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents = self.possible_agents[:]
+        self.open = {a: np.int8([1, *self.rng.integers(2, size=n - 1)]) for a, n in self.sizes.items()}
+        obs = {agent: np.zeros(n, np.float32) for agent, n in self.sizes.items()}
+        if self.mask_in == "obs":
+            return {a: {"observation": obs[a], "action_mask": self.open[a]} for a in obs}, {}
+        return obs, {agent: {"action_mask": self.open[agent]} for agent in obs}
+
+    def step(self, actions):
+        assert all(self.open[agent][action] for agent, action in actions.items()), "a locked door"
+        rewards = {agent: float(not self.open[agent][door + 1 :].any()) for agent, door in actions.items()}
+        obs, infos = self.reset()
+        self.agents = []
+        return obs, rewards, dict.fromkeys(obs, True), dict.fromkeys(obs, False), infos
+
+
+class Relay(ParallelEnv):
+    """Agent 0 leaves after 2 steps; agent 1 meets a time limit after 4. They earn 1 and 2 a step."""
+
+    possible_agents = [0, 1]
+
+    def __init__(self, actions=("box", "box")):
+        self.spaces = [Box(2, 10, (1,)) if kind == "box" else Discrete(2) for kind in actions]
+
+    def observation_space(self, agent):
+        return BLANK
+
+    def action_space(self, agent):
+        return self.spaces[agent]
+
+    def state(self):
+        return np.float32([[-self.t, 7]])
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = [0, 1], 0
+        return {agent: np.float32([0]) for agent in self.agents}, {}
+
+    def step(self, actions):
+        assert list(actions) == self.agents and all(self.spaces[a].contains(x) for a, x in actions.items())
+        self.t += 1
+        ended = {a: (a, self.t) == (0, 2) for a in actions}, {a: self.t == 4 for a in actions}
+        self.agents = [agent for agent in actions if not any(flags[agent] for flags in ended)]
+        return {a: np.float32([self.t]) for a in actions}, {a: a + 1 for a in actions}, *ended, {}
+
+
+def in_turns():
+    return parallel_to_aec(Doors())
+
+
+gym.register("Differ-v0", Differ)

@@ -1,9 +1,12 @@
-"""Other libraries on the work of `speed.py`, each logging a `metrics.csv` as our scripts do.
+"""Other libraries, and the machine's limits, on the work of `speed.py`. Each logs a `metrics.csv` as we do.
 
 Imports are local and few, since a peer may live in a virtual environment of its own.
 """
 
 import argparse
+import json
+import multiprocessing
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,7 @@ def sb3_ppo(args: Any, log: Log) -> None:
     import ale_py  # noqa: F401 (registers the games)
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import VecFrameStack
 
     steps = args.num_envs * 128
@@ -37,6 +41,7 @@ def sb3_ppo(args: Any, log: Log) -> None:
         model = PPO("CnnPolicy", envs, 2.5e-4, clip_range=0.1, clip_range_vf=0.1, seed=args.seed, **same)
     else:
         model = PPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs), 1e-3, seed=args.seed, **same)
+    model.set_logger(Logger(None, []))  # or each call of `learn` makes a folder
     while model.num_timesteps < args.total_timesteps:
         model.learn(steps, reset_num_timesteps=False)
         log.cycle(model.num_timesteps)
@@ -70,17 +75,95 @@ def rejax_ppo(args: Any, log: Log) -> None:
         log.cycle(number * cycles * 128 * args.num_envs)
 
 
-PEERS = {"sb3_ppo": sb3_ppo, "rejax_ppo": rejax_ppo}
+def run_sac(algorithm: Any, args: Any, log: Log) -> None:
+    """The library's defaults: 256 x 256, batch 256, one update of critics and actor per step."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.logger import Logger
+
+    model = algorithm("MlpPolicy", args.env_id, seed=args.seed)
+    model.set_logger(Logger(None, []))  # or each call of `learn` makes a folder
+    while model.num_timesteps < args.total_timesteps:
+        model.learn(200, reset_num_timesteps=False)
+        log.cycle(model.num_timesteps)
+        if args.eval_every and model.num_timesteps % args.eval_every == 0:
+            began, envs = time.monotonic(), make_vec_env(args.env_id, 5, args.seed + 1000)
+            score: Any = evaluate_policy(model, envs, 5, deterministic=True)[0]
+            log.began += time.monotonic() - began  # a peer's evaluation is off its clock
+            log.write(model.num_timesteps, "eval/return", score)
+            if score >= args.target_return:
+                return
+
+
+def sb3_sac(args: Any, log: Log) -> None:
+    from stable_baselines3 import SAC
+
+    run_sac(SAC, args, log)
+
+
+def sbx_sac(args: Any, log: Log) -> None:
+    from sbx import SAC
+
+    run_sac(SAC, args, log)
+
+
+def matmul(args: Any, log: Log) -> None:
+    """The machine's limit for a learner: large float32 products in JAX. A step is one GFLOP."""
+    import jax
+
+    size, done = 4000, 0
+    x, product = jax.numpy.ones((size, size)), jax.jit(lambda x: x @ x)
+    while done < args.total_timesteps:
+        product(x).block_until_ready()
+        log.cycle(done := done + 2 * size**3 // 10**9)
+
+
+def play_at_random(env_id: str, count: int, steps: int, progress: Any) -> None:
+    import gymnasium as gym
+    import numpy as np
+
+    package = "rware" if env_id.startswith("rware") else "lbforaging"
+    envs: Any = [gym.make(f"{package}:{env_id}", disable_env_checker=True) for _ in range(count)]
+    sizes = [space.n for space in envs[0].action_space]
+    for env in envs:
+        env.reset()
+    for actions in np.random.default_rng().integers(sizes, size=(steps, count, len(sizes))).tolist():
+        for env, action in zip(envs, actions):
+            if any(env.step(action)[2:4]):
+                env.reset()
+        with progress.get_lock():
+            progress.value += count
+
+
+def random_teams(args: Any, log: Log) -> None:
+    """The limit for multi-agent training: bare envs under random actions, in one process on each core."""
+    cores, progress = os.cpu_count() or 1, multiprocessing.Value("q", 0)
+    share = args.env_id, max(1, args.num_envs // cores), args.total_timesteps // args.num_envs, progress
+    workers = [multiprocessing.Process(target=play_at_random, args=share) for _ in range(cores)]
+    for worker in workers:
+        worker.start()
+    while all(worker.is_alive() for worker in workers):
+        if progress.value:
+            log.cycle(progress.value)
+        time.sleep(0.1)
+
+
+PEERS = {peer.__name__: peer for peer in (sb3_ppo, rejax_ppo, sb3_sac, sbx_sac, matmul, random_teams)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--env-id", required=True)
+    parser.add_argument("--env-id")
     parser.add_argument("--run-dir", type=Path, required=True)
     parser.add_argument("--total-timesteps", type=int, required=True)
     parser.add_argument("--num-envs", type=int, default=1)
     parser.add_argument("--num-minibatches", type=int, default=4)
     parser.add_argument("--num-seeds", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--eval-every", type=int, default=0)
+    parser.add_argument("--target-return", type=float, default=float("inf"))
     flags = parser.parse_args()
-    PEERS[flags.peer](flags, Log(flags.run_dir))
+    log = Log(flags.run_dir)
+    settings = {"env_id": flags.env_id, "exp_name": flags.peer, "seed": flags.seed}
+    (flags.run_dir / "args.json").write_text(json.dumps(settings))
+    PEERS[flags.peer](flags, log)

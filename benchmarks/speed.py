@@ -7,6 +7,7 @@ Every side is a process of its own that writes a `metrics.csv`. Run nothing else
 
 import contextlib
 import csv
+import json
 import os
 import shutil
 import statistics
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import tyro
@@ -43,6 +44,10 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         own = ours("anakin_ppo", f"{flags} --no-relu --chunk-cycles {chunk}")
         return {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": own}
 
+    def teams(flags: str) -> dict[str, list[str]]:
+        return {"random actions": peer("random_teams", flags), "sebulba_ippo": ours("sebulba_ippo", flags)}
+
+    cheetah = "--env-id HalfCheetah-v5 --total-timesteps"
     return {
         "breakout": {
             "Stable-Baselines3": peer("sb3_ppo", breakout),
@@ -58,21 +63,53 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         "anakin-minatar": anakin(
             "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680", 1
         ),
+        "sac": {
+            "SBX": peer("sbx_sac", f"{cheetah} 1600"),
+            "Stable-Baselines3": peer("sb3_sac", f"{cheetah} 1200"),
+            "sac": ours("sac", f"{cheetah} 2560 --learning-starts 100 --policy-frequency 1"),
+        },
+        "r2d2-learner": {
+            "matmul": peer("matmul", "--total-timesteps 1280"),
+            "r2d2": ours("r2d2", "--env-id Breakout-v5 --learning-starts 1024 --total-timesteps 3072"),
+        },
+        "foraging": teams("--env-id Foraging-8x8-2p-1f-v3 --num-envs 64 --total-timesteps 131072"),
+        "rware": teams("--env-id rware-tiny-2ag-v2 --num-envs 64 --total-timesteps 65536"),
     }
 
 
 class Measurement(NamedTuple):
-    speed: float  # steps/s
+    speed: float  # steps/s, or GFLOP/s
     start_up: float  # seconds from launch to the end of the first cycle
     peak_mb: float
 
 
+def rows_of(folder: Path, tag: str) -> list[dict[str, str]]:
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.csv").open(newline="") as file:
+        return [row for row in csv.DictReader(file) if row["tag"] == tag]
+    return []
+
+
 def cycle_ends(folder: Path) -> list[tuple[int, float]]:
     """(step, seconds) of each logged cycle."""
-    with contextlib.suppress(FileNotFoundError), (folder / "metrics.csv").open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["tag"] == "charts/SPS"]
-        return [(int(row["step"]), float(row["seconds"])) for row in rows]
-    return []
+    return [(int(row["step"]), float(row["seconds"])) for row in rows_of(folder, "charts/SPS")]
+
+
+def r2d2_update_flops(flags: dict[str, Any]) -> float:
+    """Of the matrix products that the method needs on Breakout's 84 x 84 frames and 4 actions."""
+    size, first_layer = flags["recurrent_size"], 20 * 20 * 32 * 256
+    torso = first_layer + 9 * 9 * 64 * 512 + 7 * 7 * 64 * 576 + 3136 * 512
+    forward = 2 * (torso + 4 * size * (512 + 5 + size) + 2 * size * size + 5 * size)
+    backward, trained = 2 * forward - 2 * first_layer, flags["sequence_length"]  # pixels need no gradient
+    rows = flags["burn_in"] + trained + flags["n_step"]
+    return flags["batch_size"] * (2 * rows * forward + trained * backward)
+
+
+def learner_gflops(folder: Path) -> float:
+    """Without a policy lag the actors wait for as long as the learner takes, replay and logs included."""
+    flags = json.loads((folder / "args.json").read_text())
+    updates = flags["num_envs"] * flags["num_steps"] * flags["updates_per_step"]
+    waits = [float(row["value"]) for row in rows_of(folder, "time/actor_wait")[-3:]]
+    return updates * r2d2_update_flops(flags) / statistics.mean(waits) / 1e9
 
 
 def steady_speed(ends: list[tuple[int, float]]) -> float:
@@ -88,7 +125,7 @@ def measure(command: list[str], cache: Path) -> Measurement:
         process = psutil.Popen([*command, "--run-dir", str(folder)], stdout=output, stderr=output, env=env)
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, process.memory_info().rss)
+                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children()]))
             if not start_up and cycle_ends(folder):
                 start_up = time.monotonic() - began
             time.sleep(0.1)
@@ -97,12 +134,13 @@ def measure(command: list[str], cache: Path) -> Measurement:
             sys.exit(
                 f"{output.read()}\n{subprocess.list2cmdline(command)} failed. Is the bench extra installed?"
             )
-        return Measurement(steady_speed(cycle_ends(folder)), start_up or time.monotonic() - began, peak / 1e6)
+        speed = learner_gflops(folder) if command[1].endswith("r2d2.py") else steady_speed(cycle_ends(folder))
+        return Measurement(speed, start_up or time.monotonic() - began, peak / 1e6)
 
 
-def report(results: dict[str, list[Measurement]]) -> str:
+def report(results: dict[str, list[Measurement]], unit: str = "steps/s") -> str:
     """A Markdown table of medians. A ratio is taken within each round, as a machine's speed drifts."""
-    lines = ["| side | steps/s | ratio (range) | first cycle, s | again, s | peak MB |", "| --- " * 6 + "|"]
+    lines = [f"| side | {unit} | ratio (range) | first cycle, s | again, s | peak MB |", "| --- " * 6 + "|"]
     baseline = next(iter(results.values()))
     for side, runs in results.items():
         ratios = [run.speed / base.speed for run, base in zip(runs, baseline)]
@@ -137,12 +175,13 @@ def main(
         sys.exit(2)
     for name in names or known:
         results: dict[str, list[Measurement]] = {side: [] for side in known[name]}
+        unit = "GFLOP/s" if "matmul" in results else "steps/s"
         with tempfile.TemporaryDirectory() as caches:
             for _ in range(repeats):
                 for number, (side, command) in enumerate(known[name].items()):
                     results[side].append(measure(command, Path(caches, str(number))))
-                    print(f"{name}: {side}: {results[side][-1].speed:,.0f} steps/s", file=sys.stderr)
-        print(f"\n{name}\n\n{report(results)}", flush=True)
+                    print(f"{name}: {side}: {results[side][-1].speed:,.0f} {unit}", file=sys.stderr)
+        print(f"\n{name}\n\n{report(results, unit)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,11 @@ class Args:
 
     learner_device_ids: tuple[int, ...] | None = None  # by default as many as can share the seeds evenly
     chunk_cycles: int = AUTO  # cycles between visits to the host, which logs and answers signals
+    coordinator: str | None = None  # HOST:PORT of process 0, to run as one job over several processes
+    num_processes: int = 1  # in that job
+    process_id: int = 0  # this one's, from 0
+    slurm: bool = False  # take those three from SLURM's variables
+    join_timeout: int = 60  # seconds to wait for the other processes
 
     exp_name: str = AUTO  # names the run; by default after the script
     run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
@@ -580,6 +585,11 @@ class Agents(NamedTuple):
 LAYOUT = Agents._make([P("seed"), P("seed", "learner"), P("seed")])  # over the mesh's two axes
 
 
+def resting_place(mesh: Mesh) -> Any:
+    """Of `Agents` between chunks. In a job each process gets all of it, so that process 0 can save alone."""
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def init_agents(args: Args, env: Env, seeds: Array) -> Agents:
     def init_actor(key: Array) -> ActorState:
@@ -630,7 +640,8 @@ def run_chunk(args: Args, env: Env, mesh: Mesh, agents: Agents, first: int, coun
         return lax.fori_loop(first, first + count, body, (agents, optax.tree.zeros_like(logs)))
 
     specs: Any = {"in_specs": (P(), LAYOUT, P(), P()), "out_specs": (LAYOUT, P("seed")), "check_vma": False}
-    return jax.shard_map(on_device, mesh=mesh, **specs)(args, agents, first, count)
+    agents, logs = jax.shard_map(on_device, mesh=mesh, **specs)(args, agents, first, count)
+    return lax.with_sharding_constraint((agents, logs), (resting_place(mesh), NamedSharding(mesh, P())))
 
 
 def seeds_of(args: Args) -> np.ndarray:
@@ -663,11 +674,11 @@ def summarise(args: Args, agents: Agents, logs: Any, cycles: int) -> dict[str, f
 def train(args: Args, env: Env, mesh: Mesh, run: utils.Run) -> None:
     cycle_steps = args.num_envs * args.num_steps
     periods = [n for n in (args.chunk_cycles * cycle_steps, args.checkpoint_every, args.eval_every) if n]
-    agents = jax.device_put(run.state, jax.tree.map(lambda spec: NamedSharding(mesh, spec), LAYOUT))
+    agents = jax.device_put(run.state, resting_place(mesh))
     try:
         while True:
             if run.evaluation_due:
-                run.log_evaluation(evaluate(args, env, agents, run.dir, run.step))
+                run.log_evaluation(evaluate(args, env, agents, run.dir, run.step) if run.leads else {})
             if run.checkpoint_due:
                 run.save(agents)
             if run.finished or run.signal:
@@ -780,20 +791,17 @@ def load_policy(
 # ------------------------------------------------------------------------------------------------------- Main
 
 
-def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
-    ids = [i for id_list in id_lists for i in id_list]
+def find_devices(ids: Sequence[int]) -> np.ndarray:
+    """[processes, ids]: the same indices name each process's own devices."""
     utils.require(
-        all(id_list and len(set(id_list)) == len(id_list) for id_list in id_lists),
+        ids and len(set(ids)) == len(ids),
         "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1.",
     )
-    if 0 < max(ids) < max(8, os.cpu_count() or 1):
-        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
-            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
-    devices = jax.local_devices()
-    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
+    count = jax.local_device_count()
+    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
     for i in ids:
-        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
-    return [[devices[i] for i in id_list] for id_list in id_lists]
+        utils.require(0 <= i < count, f"there is no device {i}: {cure}.")
+    return np.array([jax.local_devices(process) for process in range(jax.process_count())])[:, ids]
 
 
 def make_mesh(args: Args) -> Mesh:
@@ -807,7 +815,7 @@ def make_mesh(args: Args) -> Mesh:
             with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
                 jax.config.update("jax_num_cpu_devices", cores)
         args.learner_device_ids = tuple(range(even_share(jax.local_device_count())))
-    (devices,) = find_devices(args.learner_device_ids)
+    devices = find_devices(args.learner_device_ids).ravel()
     grid = np.reshape(devices, (math.gcd(args.num_seeds, len(devices)), -1))
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
@@ -856,7 +864,7 @@ def check(args: Args, env: Env, learners: int) -> None:
     size = (16 * env_size + 8 * sum(widths) + 64) * max(steps, args.eval_episodes)
     size += sum(40 * a * b for a, b in zip(widths, widths[1:]))
     cure = "lower --num-seeds, --num-envs, --num-steps, --eval-episodes or --hidden-sizes"
-    utils.require_memory(size * args.num_seeds, "rollouts and networks", cure)
+    utils.require_memory(size * args.num_seeds / args.num_processes, "rollouts and networks", cure)
     if args.capture_video:
         try:
             env.render(*jax.device_get(start_episode(env, 0, 0)[1:]))
@@ -873,7 +881,7 @@ def choose_chunk_cycles(args: Args, agents: Agents) -> int:
 
 
 def main(args: Args) -> utils.Result:
-    utils.tune_process()
+    args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
     mesh = make_mesh(args)
     env = make_env(find_env_class(args.env_id), json.dumps(args.env_kwargs, default=utils.plain))

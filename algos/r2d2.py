@@ -17,7 +17,6 @@ R2D2: Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX
 import contextlib
 import functools
 import math
-import os
 import queue
 import threading
 import time
@@ -77,8 +76,13 @@ class Args:
 
     policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = (0,)  # on a CPU, ids above 0 make that many devices
-    learner_device_ids: tuple[int, ...] = (0,)  # may overlap with the actors'
+    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
+    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
+    coordinator: str | None = None  # HOST:PORT of process 0, to run as one job over several processes
+    num_processes: int = 1  # in that job
+    process_id: int = 0  # this one's, from 0
+    slurm: bool = False  # take those three from SLURM's variables
+    join_timeout: int = 60  # seconds to wait for the other processes
 
     exp_name: str = AUTO  # names the run; by default after the script
     run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
@@ -279,7 +283,7 @@ class Sequences(NamedTuple):
 
 
 class Batch(NamedTuple):
-    sequences: Sequences
+    sequences: Sequences  # but as [N, T, ...], so that devices share out the first axis of all three
     memory: Array  # [N, M], before the first row
     probability: Array  # [N], with which each was drawn
 
@@ -391,9 +395,10 @@ class Replay:
     """Each env's latest episodes, end to end in a ring of rows. A sequence starts at every stride-th row."""
 
     def __init__(self, args: Args, spaces: utils.Spaces, network: Network) -> None:
-        self.args, self.stride, envs = args, args.sequence_stride, args.num_envs
+        self.args, self.stride = args, args.sequence_stride
+        self.num_envs = envs = args.num_envs // args.num_processes  # each process has its own shard
         self.window = args.burn_in + args.sequence_length + args.n_step
-        slots, blank_memory = -(-args.buffer_size // (envs * self.stride)), network.blank_memory(1)
+        slots, blank_memory = -(-args.buffer_size // (args.num_envs * self.stride)), network.blank_memory(1)
         fields = [("obs", "i8"), ("last_action", "i4"), ("last_reward", "f4"), ("first", "?")]
         fields += [("action", "i4"), ("reward", "f4"), ("terminated", "?"), ("is_step", "?")]
         planes = planes_per_image(args, spaces) if spaces.pixels else 1
@@ -413,12 +418,12 @@ class Replay:
 
     def cut(self) -> None:
         """Ends each env's episode as a time limit would: envs restart on a resume."""
-        newest = (self.written - 1) % len(self.rows), np.arange(self.args.num_envs)
+        newest = (self.written - 1) % len(self.rows), np.arange(self.num_envs)
         self.rows["is_step"][newest] &= self.rows["terminated"][newest]
 
     def add(self, rollout: Rollout) -> None:
         highest = self.weights.max() or 1.0
-        for env in range(self.args.num_envs):
+        for env in range(self.num_envs):
             # Padding before an env's very first step, which could otherwise only ever be burn-in.
             self.written[env] = max(self.written[env], self.args.burn_in)
             for step in map(Rollout._make, zip(*(x[:, env] for x in rollout))):
@@ -447,11 +452,11 @@ class Replay:
         """Keys [updates, size] and their batches. One running sum a cycle costs less than a sum tree."""
         totals = np.cumsum(self.weights)
         keys = np.searchsorted(totals, rng.random((updates, size)) * totals[-1], side="right")
-        slot, env = np.divmod(keys, self.args.num_envs)
-        times = slot[:, None] * self.stride + np.arange(self.window)[:, None]
-        rows = self.rows[times % len(self.rows), env[:, None]]
+        slot, env = np.divmod(keys, self.num_envs)
+        times = slot[..., None] * self.stride + np.arange(self.window)
+        rows = self.rows[times % len(self.rows), env[..., None]]
         columns = {name: rows[name].copy() for name in rows.dtype.names or ()}
-        columns["obs"] = self.frames.read(env[:, None], columns["obs"])
+        columns["obs"] = self.frames.read(env[..., None], columns["obs"])
         inputs = Inputs(*(columns.pop(name) for name in Inputs._fields))
         memory, probability = self.memories[slot, env] * self.args.stored_state, self.weights[slot, env]
         return keys, Batch(Sequences(inputs, **columns), memory, np.float32(probability / totals[-1]))
@@ -487,6 +492,11 @@ class Players:
         return self.last_action
 
 
+def own_copy(tree: Any) -> Any:
+    """Of arrays that every learner device holds, in this process or another."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     episodes: list[dict[str, float]]
@@ -509,7 +519,7 @@ class Actor(threading.Thread):
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(policy, self.device))
+        self.policies.put(jax.device_put(own_copy(policy), self.device))
 
     def run(self) -> None:
         try:
@@ -546,8 +556,8 @@ class Actor(threading.Thread):
 @contextlib.contextmanager
 def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    size = args.num_envs // len(homes)
-    shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
+    size, first = args.num_envs // (len(homes) * args.num_processes), len(homes) * args.process_id
+    shares = [range(i * size, (i + 1) * size) for i in range(first, first + len(homes))]
     actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
     for actor in actors:
         actor.start()
@@ -603,11 +613,11 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
     """The loss's gradient; and beside it, the priorities and the metrics."""
 
     def rows(start: int | None, stop: int | None) -> Sequences:
-        return jax.tree.map(lambda x: x[start:stop], batch.sequences)
+        return jax.tree.map(lambda x: x[:, start:stop].swapaxes(0, 1), batch.sequences)
 
     burn_in, memory = args.burn_in, batch.memory
     trained, after = rows(burn_in, -args.n_step), rows(-args.n_step, None)
-    target_q = network.apply(state.target_params, batch.sequences.inputs, memory)[0][burn_in:]
+    target_q = network.apply(state.target_params, rows(None, None).inputs, memory)[0][burn_in:]
     if burn_in:  # outside `loss`, so no gradient goes through it
         memory = network.apply(state.policy.params, rows(None, burn_in).inputs, memory)[1]
     weight = importance_weights(batch.probability, args.importance_exponent)
@@ -642,15 +652,21 @@ def learn(
     state, (priorities, metrics) = lax.scan(update, state, batches)
     metrics = lax.pmean(jax.tree.map(jnp.mean, metrics), "learner")
     metrics["losses/policy_norm"] = optax.tree.norm(state.policy)  # shows a NaN that the last update made
+    priorities = lax.all_gather(priorities, "learner", axis=1, tiled=True)
     return state, priorities, metrics | {"charts/learning_rate": learning_rate}
+
+
+def share_out(mesh: Mesh, data: Any, spec: Any) -> Any:
+    """This process's data, as its part of arrays that span all learner devices."""
+    if jax.process_count() == 1:
+        return data  # `jit` does it, and sooner
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), data)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
     """`learn` on every learner device, each with its share of every batch."""
-    by_sequence = P(None, "learner")
-    batches = Batch(P(None, None, "learner"), by_sequence, by_sequence)  # type: ignore[arg-type]
-    specs: Any = {"in_specs": (P(), None, P(), batches, P()), "out_specs": (P(), by_sequence, P())}
+    specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P()), "out_specs": P()}
     return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
 
 
@@ -666,16 +682,17 @@ def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, dict[str, Array]]:
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
-    if not (updates := updates_due(args, replay, step)) or not replay.weights.any():
+    if not (updates := updates_due(args, replay, step)) or not all(utils.gather(replay.weights.any())):
         return state, {}
-    began, rng = time.perf_counter(), np.random.default_rng(utils.seed_for(args.seed, "replay", 0, step))
-    keys, batches = replay.sample(rng, updates, args.batch_size)
+    began = time.perf_counter()
+    rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
+    keys, batches = replay.sample(rng, updates, args.batch_size // args.num_processes)
     sampling = {"time/sampling": time.perf_counter() - began}
-    state, priorities, metrics = learn_on_mesh(
-        mesh, args, network, state, batches, step / args.total_timesteps
-    )
-    if np.isfinite(priorities).all():  # else the run ends, and may save its replay
-        replay.prioritise(keys, priorities)
+    batches, progress = share_out(mesh, batches, P(None, "learner")), step / args.total_timesteps
+    state, priorities, metrics = learn_on_mesh(mesh, args, network, state, batches, progress)
+    own = np.split(np.asarray(priorities), args.num_processes, axis=1)[args.process_id]
+    if np.isfinite(own).all():  # else the run ends, and may save its replay
+        replay.prioritise(keys, own)
     return state, metrics | sampling
 
 
@@ -687,7 +704,9 @@ def train(
     try:
         while True:
             if run.evaluation_due:
-                run.log_evaluation(evaluate(args, network, state.policy, run.dir, run.step, run))
+                policy = own_copy(state.policy)
+                scores = evaluate(args, network, policy, run.dir, run.step, run) if run.leads else {}
+                run.log_evaluation(scores)
             if run.checkpoint_due:
                 run.save(state)
             if run.finished:
@@ -742,7 +761,7 @@ def evaluate(
     with contextlib.closing(envs), contextlib.closing(video):
         obs = envs.reset()
         for _ in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
+            if not len(envs.ids) or (run and run.own_signal):
                 break
             if args.capture_video and envs.ids[0] == 0:
                 video.add(envs.render())
@@ -786,20 +805,32 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
-    ids = [i for id_list in id_lists for i in id_list]
+def find_devices(ids: Sequence[int]) -> np.ndarray:
+    """[processes, ids]: the same indices name each process's own devices."""
     utils.require(
-        all(id_list and len(set(id_list)) == len(id_list) for id_list in id_lists),
+        ids and len(set(ids)) == len(ids),
         "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1.",
     )
-    if 0 < max(ids) < max(8, os.cpu_count() or 1):
-        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
-            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
-    devices = jax.local_devices()
-    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
+    count = jax.local_device_count()
+    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
     for i in ids:
-        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
-    return [[devices[i] for i in id_list] for id_list in id_lists]
+        utils.require(0 <= i < count, f"there is no device {i}: {cure}.")
+    return np.array([jax.local_devices(process) for process in range(jax.process_count())])[:, ids]
+
+
+def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
+    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+
+    def most(limit: int, work: int) -> tuple[int, ...]:
+        return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
+
+    count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
+    if args.actor_device_ids is AUTO:
+        args.actor_device_ids = most(max(1, count // 4), args.num_envs // (args.num_actor_threads or 1))
+    if args.learner_device_ids is AUTO:
+        args.learner_device_ids = most(count, shares)
+    mesh = Mesh(find_devices(args.learner_device_ids).ravel(), ("learner",), axis_types=(AxisType.Auto,))
+    return find_devices(args.actor_device_ids)[args.process_id].tolist(), mesh
 
 
 def check(args: Args, spaces: utils.Spaces) -> None:
@@ -813,7 +844,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
     utils.require_range(args, "epsilon eval_epsilon", 0, 1)
     utils.require_range(args, "sequence_stride", 1, args.sequence_length)  # or steps would be skipped
     utils.require_range(args, "seed", 0, 2**31 - 1)
-    threads, learners = args.num_actor_threads * len(args.actor_device_ids), len(args.learner_device_ids)
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
     utils.require_multiple("num_envs", args.num_envs, threads, f"{threads} actor thread(s) share them")
     utils.require_multiple("batch_size", args.batch_size, learners, f"{learners} learner device(s) share it")
     steps = args.num_envs * args.num_steps
@@ -839,9 +871,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
 
 
 def main(args: Args) -> utils.Result:
-    utils.tune_process()
+    args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
-    actor_devices, learner_devices = find_devices(args.actor_device_ids, args.learner_device_ids)
     spaces = utils.resolve_env(args, ATARI)
     utils.require(
         spaces.discrete, f"{args.env_id} has continuous actions, which R2D2 cannot take; use sac.py."
@@ -850,6 +881,7 @@ def main(args: Args) -> utils.Result:
     args.sequence_stride = (
         (args.sequence_length + 1) // 2 if args.sequence_stride is AUTO else args.sequence_stride
     )
+    actor_devices, mesh = lay_out(args, args.batch_size)
     check(args, spaces)
     network = make_network(args, spaces)
     state = init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed))
@@ -859,14 +891,13 @@ def main(args: Args) -> utils.Result:
         policy, step = checkpoint.restore(state).policy, checkpoint.meta["step"]
         return utils.report(args, step, evaluate(args, network, policy, Path(args.evaluate), step))
 
-    mesh = Mesh(learner_devices, ("learner",), axis_types=(AxisType.Auto,))
     replay = Replay(args, spaces, network)
-    print(f"replay: {args.buffer_size:,} steps in {replay.nbytes / 1e9:.2f} GB")
+    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {replay.nbytes / 1e9:.2f} GB")
     with utils.Run(args, __file__, state, spaces, replay.arrays()) as run:
         replay.cut()
         print(f"{args.env_id} ({args.env_backend}, {spaces.kind})")
         print(f"actors: {args.num_envs} envs, {args.num_actor_threads} thread(s) on each of {actor_devices}")
-        print(f"learner: {learner_devices}, policy lag {args.policy_lag}", flush=True)
+        print(f"learner: {mesh.devices.tolist()}, policy lag {args.policy_lag}", flush=True)
         with start_actors(args, network, actor_devices, run.step) as actors:
             train(args, network, mesh, actors, replay, run)
     if run.step > run.first_step:

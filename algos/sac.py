@@ -15,7 +15,6 @@ Discrete SAC: Christodoulou 2019, arxiv.org/abs/1910.07207
 import contextlib
 import functools
 import math
-import os
 import queue
 import threading
 import time
@@ -70,8 +69,13 @@ class Args:
 
     policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = (0,)  # on a CPU, ids above 0 make that many devices
-    learner_device_ids: tuple[int, ...] = (0,)  # may overlap with the actors'
+    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
+    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
+    coordinator: str | None = None  # HOST:PORT of process 0, to run as one job over several processes
+    num_processes: int = 1  # in that job
+    process_id: int = 0  # this one's, from 0
+    slurm: bool = False  # take those three from SLURM's variables
+    join_timeout: int = 60  # seconds to wait for the other processes
 
     exp_name: str = AUTO  # names the run; by default after the script
     run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
@@ -401,6 +405,7 @@ class Replay:
 
     def __init__(self, args: Args, spaces: utils.Spaces) -> None:
         self.args, self.num_actions, self.rows = args, spaces.num_actions, args.buffer_size // args.num_envs
+        self.num_envs = args.num_envs // args.num_processes  # each process has its own shard
         fields = [
             ("obs", "i8"),
             ("next_obs", "i8"),
@@ -410,10 +415,10 @@ class Replay:
         fields += [("terminated", "?"), ("truncated", "?")]
         planes = planes_per_image(args, spaces) if spaces.pixels else 2  # a final and a first vector
         self.nbytes = utils.require_replay_fits(args, np.dtype(fields).itemsize + planes * spaces.plane_bytes)
-        self.frames = Frames(spaces, args.num_envs, int(self.rows * planes))
-        self.steps = np.zeros((self.rows, args.num_envs), fields)
+        self.frames = Frames(spaces, self.num_envs, int(self.rows * planes))
+        self.steps = np.zeros((self.rows, self.num_envs), fields)
         self.added = np.zeros(1, np.int64)  # steps per env so far
-        self.oldest = np.zeros(args.num_envs, np.int64)  # the first step that each env still has whole
+        self.oldest = np.zeros(self.num_envs, np.int64)  # the first step that each env still has whole
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All its state, for --save-replay to write, or to fill in."""
@@ -425,7 +430,7 @@ class Replay:
         self.steps["truncated"][(self.added - 1) % self.rows] = True
 
     def add(self, rollout: Rollout) -> None:
-        for env in range(self.args.num_envs):
+        for env in range(self.num_envs):
             for t, step in enumerate(map(Rollout._make, zip(*(x[:, env] for x in rollout))), self.added[0]):
                 before = self.steps[(t - 1) % self.rows, env]
                 first = t == 0 or before["terminated"] or before["truncated"]
@@ -435,12 +440,12 @@ class Replay:
                 self.steps[t % self.rows, env] = row
         self.added += len(rollout.reward)
         self.oldest[:] = np.maximum(self.oldest, self.added - self.rows)
-        kept, envs = self.frames.written - len(self.frames.planes), np.arange(self.args.num_envs)
+        kept, envs = self.frames.written - len(self.frames.planes), np.arange(self.num_envs)
         while (lost := self.steps["obs"][self.oldest % self.rows, envs] < kept).any():
             self.oldest += lost
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Batch:
-        env = rng.integers(self.args.num_envs, size=shape)
+        env = rng.integers(self.num_envs, size=shape)
         times = rng.integers(self.oldest[env], self.added[0])[..., None] + np.arange(self.args.n_step)
         steps = self.steps[times % self.rows, env[..., None]]
         cut = steps["truncated"] | (times >= self.added - 1)  # what follows the newest step is the oldest
@@ -467,6 +472,11 @@ def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: utils.Sp
     return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
 
 
+def own_copy(tree: Any) -> Any:
+    """Of arrays that every learner device holds, in this process or another."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     episodes: list[dict[str, float]]
@@ -488,7 +498,7 @@ class Actor(threading.Thread):
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(policy, self.device))
+        self.policies.put(jax.device_put(own_copy(policy), self.device))
 
     def run(self) -> None:
         try:
@@ -524,8 +534,8 @@ class Actor(threading.Thread):
 @contextlib.contextmanager
 def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    size = args.num_envs // len(homes)
-    shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
+    size, first = args.num_envs // (len(homes) * args.num_processes), len(homes) * args.process_id
+    shares = [range(i * size, (i + 1) * size) for i in range(first, first + len(homes))]
     actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
     for actor in actors:
         actor.start()
@@ -676,6 +686,13 @@ def learn(
     }
 
 
+def share_out(mesh: Mesh, data: Any, spec: Any) -> Any:
+    """This process's data, as its part of arrays that span all learner devices."""
+    if jax.process_count() == 1:
+        return data  # `jit` does it, and sooner
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), data)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
     """`learn` on every learner device, each with its share of every batch."""
@@ -697,8 +714,9 @@ def learn_from_replay(
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
     if not (groups := updates_due(args, replay, step, args.policy_frequency)):
         return state, {}
-    rng = np.random.default_rng(utils.seed_for(args.seed, "replay", 0, step))
-    batches = replay.sample(rng, (groups, args.policy_frequency, args.batch_size))
+    rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
+    batches = replay.sample(rng, (groups, args.policy_frequency, args.batch_size // args.num_processes))
+    batches = share_out(mesh, batches, P(None, None, "learner"))
     return learn_on_mesh(mesh, args, network, state, batches, step / args.total_timesteps)
 
 
@@ -710,7 +728,9 @@ def train(
     try:
         while True:
             if run.evaluation_due:
-                run.log_evaluation(evaluate(args, network, state.policy, run.dir, run.step, run))
+                policy = own_copy(state.policy)
+                scores = evaluate(args, network, policy, run.dir, run.step, run) if run.leads else {}
+                run.log_evaluation(scores)
             if run.checkpoint_due:
                 run.save(state)
             if run.finished:
@@ -764,7 +784,7 @@ def evaluate(
     with contextlib.closing(envs), contextlib.closing(video):
         obs = envs.reset()
         for _ in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
+            if not len(envs.ids) or (run and run.own_signal):
                 break
             if args.capture_video and envs.ids[0] == 0:
                 video.add(envs.render())
@@ -804,20 +824,32 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = T
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
-    ids = [i for id_list in id_lists for i in id_list]
+def find_devices(ids: Sequence[int]) -> np.ndarray:
+    """[processes, ids]: the same indices name each process's own devices."""
     utils.require(
-        all(id_list and len(set(id_list)) == len(id_list) for id_list in id_lists),
+        ids and len(set(ids)) == len(ids),
         "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1.",
     )
-    if 0 < max(ids) < max(8, os.cpu_count() or 1):
-        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
-            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
-    devices = jax.local_devices()
-    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
+    count = jax.local_device_count()
+    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
     for i in ids:
-        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
-    return [[devices[i] for i in id_list] for id_list in id_lists]
+        utils.require(0 <= i < count, f"there is no device {i}: {cure}.")
+    return np.array([jax.local_devices(process) for process in range(jax.process_count())])[:, ids]
+
+
+def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
+    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+
+    def most(limit: int, work: int) -> tuple[int, ...]:
+        return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
+
+    count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
+    if args.actor_device_ids is AUTO:
+        args.actor_device_ids = most(max(1, count // 4), args.num_envs // (args.num_actor_threads or 1))
+    if args.learner_device_ids is AUTO:
+        args.learner_device_ids = most(count, shares)
+    mesh = Mesh(find_devices(args.learner_device_ids).ravel(), ("learner",), axis_types=(AxisType.Auto,))
+    return find_devices(args.actor_device_ids)[args.process_id].tolist(), mesh
 
 
 def check(args: Args, spaces: utils.Spaces) -> None:
@@ -836,7 +868,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
         not (args.preset == "fast" and spaces.pixels), "--preset fast is for vectors; leave it out."
     )
     utils.require(not (args.norm_obs and spaces.pixels), "--norm-obs is for vectors; leave it out on pixels.")
-    threads, learners = args.num_actor_threads * len(args.actor_device_ids), len(args.learner_device_ids)
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
     utils.require_multiple("num_envs", args.num_envs, threads, f"{threads} actor thread(s) share them")
     utils.require_multiple("batch_size", args.batch_size, learners, f"{learners} learner device(s) share it")
     steps = args.num_envs * args.num_steps
@@ -855,13 +888,13 @@ def check(args: Args, spaces: utils.Spaces) -> None:
 
 
 def main(args: Args) -> utils.Result:
-    utils.tune_process()
+    args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
-    actor_devices, learner_devices = find_devices(args.actor_device_ids, args.learner_device_ids)
     spaces = utils.resolve_env(args, ATARI)
     if args.preset == "fast":
         args = utils.fill_defaults(args, DEFAULTS, "fast")
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
+    actor_devices, mesh = lay_out(args, args.batch_size)
     check(args, spaces)
     network = make_network(args, spaces)
     state = init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed))
@@ -871,14 +904,13 @@ def main(args: Args) -> utils.Result:
         policy, step = checkpoint.restore(state).policy, checkpoint.meta["step"]
         return utils.report(args, step, evaluate(args, network, policy, Path(args.evaluate), step))
 
-    mesh = Mesh(learner_devices, ("learner",), axis_types=(AxisType.Auto,))
     replay = Replay(args, spaces)
-    print(f"replay: {args.buffer_size:,} steps in {replay.nbytes / 1e9:.2f} GB")
+    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {replay.nbytes / 1e9:.2f} GB")
     with utils.Run(args, __file__, state, spaces, replay.arrays()) as run:
         replay.cut()
         print(f"{args.env_id} ({args.env_backend}, {spaces.kind})")
         print(f"actors: {args.num_envs} envs, {args.num_actor_threads} thread(s) on each of {actor_devices}")
-        print(f"learner: {learner_devices}, policy lag {args.policy_lag}", flush=True)
+        print(f"learner: {mesh.devices.tolist()}, policy lag {args.policy_lag}", flush=True)
         with start_actors(args, network, actor_devices, run.step) as actors:
             train(args, network, mesh, actors, replay, run)
     if run.step > run.first_step:

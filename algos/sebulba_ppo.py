@@ -15,7 +15,6 @@ Sebulba: Hessel et al. 2021, arxiv.org/abs/2104.06272
 import contextlib
 import functools
 import math
-import os
 import queue
 import threading
 import time
@@ -69,8 +68,13 @@ class Args:
 
     policy_lag: int = AUTO  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = (0,)  # on a CPU, ids above 0 make that many devices
-    learner_device_ids: tuple[int, ...] = (0,)  # may overlap with the actors'
+    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
+    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
+    coordinator: str | None = None  # HOST:PORT of process 0, to run as one job over several processes
+    num_processes: int = 1  # in that job
+    process_id: int = 0  # this one's, from 0
+    slurm: bool = False  # take those three from SLURM's variables
+    join_timeout: int = 60  # seconds to wait for the other processes
 
     exp_name: str = AUTO  # names the run; by default after the script
     run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
@@ -378,6 +382,11 @@ def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: utils.Sp
     return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
 
 
+def own_copy(tree: Any) -> Any:
+    """Of arrays that every learner device holds, in this process or another."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     obs_moments: Moments | None  # that it was collected under
@@ -400,7 +409,7 @@ class Actor(threading.Thread):
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(policy, self.device))
+        self.policies.put(jax.device_put(own_copy(policy), self.device))
 
     def run(self) -> None:
         try:
@@ -449,8 +458,8 @@ class Actor(threading.Thread):
 @contextlib.contextmanager
 def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
     homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    size = args.num_envs // len(homes)
-    shares = [range(i * size, (i + 1) * size) for i in range(len(homes))]
+    size, first = args.num_envs // (len(homes) * args.num_processes), len(homes) * args.process_id
+    shares = [range(i * size, (i + 1) * size) for i in range(first, first + len(homes))]
     actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
     for actor in actors:
         actor.start()
@@ -584,6 +593,13 @@ def learn(
     }
 
 
+def share_out(mesh: Mesh, data: Any, spec: Any) -> Any:
+    """This process's data, as its part of arrays that span all learner devices."""
+    if jax.process_count() == 1:
+        return data  # `jit` does it, and sooner
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), data)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
     """`learn` on every learner device, each with its share of the rollout's envs."""
@@ -597,7 +613,9 @@ def train(args: Args, network: Network, mesh: Mesh, actors: list[Actor], run: ut
     try:
         while True:
             if run.evaluation_due:
-                run.log_evaluation(evaluate(args, network, state.policy, run.dir, run.step, run))
+                policy = own_copy(state.policy)
+                scores = evaluate(args, network, policy, run.dir, run.step, run) if run.leads else {}
+                run.log_evaluation(scores)
             if run.checkpoint_due:
                 run.save(state)
             if run.finished:
@@ -615,6 +633,7 @@ def train(args: Args, network: Network, mesh: Mesh, actors: list[Actor], run: ut
             waits = {"time/learner_wait": time.perf_counter() - began}
             waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
             rollout = Rollout(*(np.concatenate(x, axis=1) for x in zip(*(d.rollout for d in deliveries))))
+            rollout = share_out(mesh, rollout, P(None, "learner"))
             seen, progress = deliveries[0].obs_moments, run.step / args.total_timesteps
             new_state, metrics = learn_on_mesh(mesh, args, network, state, rollout, seen, progress)
             run.log_cycle(cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
@@ -651,7 +670,7 @@ def evaluate(
     with contextlib.closing(envs), contextlib.closing(video):
         obs = envs.reset()
         for t in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
+            if not len(envs.ids) or (run and run.own_signal):
                 break
             if args.capture_video and envs.ids[0] == 0:
                 video.add(envs.render())
@@ -693,20 +712,32 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def find_devices(*id_lists: Sequence[int]) -> list[list[Any]]:
-    ids = [i for id_list in id_lists for i in id_list]
+def find_devices(ids: Sequence[int]) -> np.ndarray:
+    """[processes, ids]: the same indices name each process's own devices."""
     utils.require(
-        all(id_list and len(set(id_list)) == len(id_list) for id_list in id_lists),
+        ids and len(set(ids)) == len(ids),
         "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1.",
     )
-    if 0 < max(ids) < max(8, os.cpu_count() or 1):
-        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
-            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
-    devices = jax.local_devices()
-    cure = f"JAX has {len(devices)} {devices[0].platform} device(s); give ids from 0 to {len(devices) - 1}"
+    count = jax.local_device_count()
+    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
     for i in ids:
-        utils.require(0 <= i < len(devices), f"there is no device {i}: {cure}.")
-    return [[devices[i] for i in id_list] for id_list in id_lists]
+        utils.require(0 <= i < count, f"there is no device {i}: {cure}.")
+    return np.array([jax.local_devices(process) for process in range(jax.process_count())])[:, ids]
+
+
+def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
+    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+
+    def most(limit: int, work: int) -> tuple[int, ...]:
+        return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
+
+    count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
+    if args.actor_device_ids is AUTO:
+        args.actor_device_ids = most(max(1, count // 4), args.num_envs // (args.num_actor_threads or 1))
+    if args.learner_device_ids is AUTO:
+        args.learner_device_ids = most(count, shares)
+    mesh = Mesh(find_devices(args.learner_device_ids).ravel(), ("learner",), axis_types=(AxisType.Auto,))
+    return find_devices(args.actor_device_ids)[args.process_id].tolist(), mesh
 
 
 def check(args: Args, spaces: utils.Spaces) -> None:
@@ -717,7 +748,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
     utils.require_range(args, "gamma gae_lambda policy_lag", 0, 1)
     utils.require_range(args, "seed", 0, 2**31 - 1)
     utils.require(not (args.norm_obs and spaces.pixels), "--norm-obs is for vectors; leave it out on pixels.")
-    threads, learners = args.num_actor_threads * len(args.actor_device_ids), len(args.learner_device_ids)
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
     reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
     utils.require_multiple("num_envs", args.num_envs, math.lcm(threads, learners), reason)
     shares, steps = args.num_minibatches * learners, args.num_envs * args.num_steps
@@ -727,7 +759,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
         steps > args.num_minibatches or not args.norm_adv,
         "a minibatch of one step has no spread of advantages; lower --num-minibatches, or use --no-norm-adv.",
     )
-    size = (spaces.blank_obs.nbytes + 64) * (4 + args.policy_lag) * max(steps, args.eval_episodes)
+    own_steps = steps // args.num_processes
+    size = (spaces.blank_obs.nbytes + 64) * (4 + args.policy_lag) * max(own_steps, args.eval_episodes)
     utils.require_memory(size, "a rollout and its copies", "lower --num-envs, --num-steps or --eval-episodes")
     widths = (spaces.blank_obs.size, *args.hidden_sizes)
     size = sum(40 * a * b + 8 * b * steps // args.num_minibatches for a, b in zip(widths, widths[1:]))
@@ -735,11 +768,12 @@ def check(args: Args, spaces: utils.Spaces) -> None:
 
 
 def main(args: Args) -> utils.Result:
-    utils.tune_process()
+    args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
-    actor_devices, learner_devices = find_devices(args.actor_device_ids, args.learner_device_ids)
     spaces = utils.resolve_env(args, ATARI)
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
+    minibatch = args.num_envs * args.num_steps // (args.num_minibatches or 1)
+    actor_devices, mesh = lay_out(args, math.gcd(args.num_envs, minibatch))
     check(args, spaces)
     network = make_network(args, spaces)
     state = init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed))
@@ -749,11 +783,10 @@ def main(args: Args) -> utils.Result:
         policy, step = checkpoint.restore(state).policy, checkpoint.meta["step"]
         return utils.report(args, step, evaluate(args, network, policy, Path(args.evaluate), step))
 
-    mesh = Mesh(learner_devices, ("learner",), axis_types=(AxisType.Auto,))
     with utils.Run(args, __file__, state, spaces) as run:
         print(f"{args.env_id} ({args.env_backend}, {spaces.kind})")
         print(f"actors: {args.num_envs} envs, {args.num_actor_threads} thread(s) on each of {actor_devices}")
-        print(f"learner: {learner_devices}, policy lag {args.policy_lag}", flush=True)
+        print(f"learner: {mesh.devices.tolist()}, policy lag {args.policy_lag}", flush=True)
         with start_actors(args, network, actor_devices, run.step) as actors:
             train(args, network, mesh, actors, run)
     if run.step > run.first_step:

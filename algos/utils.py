@@ -4,6 +4,7 @@ Scripts call this file; it never calls into an algorithm.
 """
 
 import contextlib
+import copy
 import csv
 import ctypes
 import dataclasses
@@ -22,15 +23,18 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
+import types
 import uuid
 import warnings
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, BinaryIO, NamedTuple, NoReturn, Self, TypeVar
@@ -41,6 +45,7 @@ import jax
 import numpy as np
 import psutil
 import tyro
+from jax.experimental import multihost_utils
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -57,6 +62,7 @@ KEPT_CHECKPOINTS = 3  # beside the best one
 # These belong to a launch, and are never restored from a folder.
 LAUNCH_FLAGS = {"run_dir", "resume", "auto_resume", "evaluate", "best", "eval_seed"}
 LAUNCH_FLAGS |= {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes"}
+LAUNCH_FLAGS |= {"coordinator", "num_processes", "process_id", "slurm", "join_timeout"}
 HOST_FLAGS = LAUNCH_FLAGS | {"env_id", "env_kwargs", "seed", "exp_name", "checkpoint_every", "eval_every"}
 HOST_FLAGS |= {"target_return", "patience", "capture_video", "track", "wandb_project_name", "wandb_entity"}
 HOST_FLAGS |= {"chunk_cycles", "policy_lag", "buffer_size", "learning_starts", "save_replay", "preset"}
@@ -111,6 +117,7 @@ def require_memory(size: float, what: str, cure: str, share: float = 1) -> None:
 
 def require_replay_fits(args: Any, step_bytes: float) -> float:
     """Returns its size in bytes. A fifth of the memory is left for all else."""
+    step_bytes /= args.num_processes  # each holds its share
     size, most = args.buffer_size * step_bytes, int(0.8 * memory_limit() / step_bytes)
     most = most - most % 10 ** (len(str(most)) - 2)
     require_memory(
@@ -184,7 +191,7 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
 
     shown = []  # --help shows an AUTO flag with its row of the table
     for field in dataclasses.fields(cls):
-        if field.default is AUTO and isinstance(field.type, type):
+        if field.default is AUTO and isinstance(field.type, type | types.GenericAlias):
             cells = zip(defaults["kind"], defaults.get(field.name, ()))
             row = ", ".join(f"{kind} {value}" for kind, value in cells if value is not AUTO)
             hint = tyro.conf.arg(help_behavior_hint=f"(default: {row or 'automatic'})")
@@ -200,20 +207,156 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
 
 def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn:
     """Runs a script from the command line and turns its end into an exit status."""
+    args = parse_flags(cls, defaults, sys.argv[1:], sys.modules[cls.__module__].__doc__)
     status: Any = 1
+    problem = ""
     try:
-        main(parse_flags(cls, defaults, sys.argv[1:], sys.modules[cls.__module__].__doc__))
+        main(args)
         status = 0
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        status = 2
-    except (FloatingPointError, SaveError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (UsageError, FloatingPointError, SaveError) as error:
+        status, problem = 2 if isinstance(error, UsageError) else 1, str(error)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except Exception:
+    except SystemExit as stop:
+        status = stop.code
+    except Exception as error:
         traceback.print_exc()
+        lost = "lost the connection to another process" if re.search("Gloo|NCCL", str(error)) else ""
+        problem = f"{lost or type(error).__name__}; see above." * jax.distributed.is_initialized()
+    in_job = bool(args.coordinator or args.slurm)
+    if problem:
+        number = os.environ.get("SLURM_PROCID", "?") if args.slurm else args.process_id
+        print(f"error{f' in process {number}' * in_job}: {problem}", file=sys.stderr)
+    if in_job:  # an ordinary exit would wait for the others, which may be waiting for this one
+        sys.stdout.flush()
+        if jax.distributed.is_initialized():
+            with contextlib.suppress(Exception):
+                finishes_within(3, jax.distributed.shutdown)
+        os._exit(status)
     sys.exit(status)
+
+
+# ------------------------------------------------------------------------------------------ Processes
+
+
+def start_jax(args: T) -> T:
+    """Sets this process up, and joins it to its job if it has one. Returns a copy of `args`."""
+    new: Any = copy.copy(args)
+    tune_process()
+    ids = [*(getattr(new, "actor_device_ids", None) or ()), *(new.learner_device_ids or ())]
+    if 0 < max(ids, default=0) < max(8, os.cpu_count() or 1):
+        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
+            jax.config.update("jax_num_cpu_devices", max(ids) + 1)
+    if new.slurm:
+        read_slurm(new)
+    require_range(new, "num_processes join_timeout", 1)
+    require_range(new, "process_id", 0, new.num_processes - 1)
+    require(new.slurm or not new.coordinator or new.num_processes > 1, "--coordinator needs --num-processes.")
+    if new.num_processes > 1:
+        require(not new.evaluate, "--evaluate needs only one process; leave out the flags of the job.")
+        if not jax.distributed.is_initialized():
+            join(new)
+        require_same_settings(new)
+    return new
+
+
+def read_slurm(args: Any) -> None:
+    """By default the coordinator is the step's first node, on a port that the job's number picks."""
+    try:
+        args.num_processes, args.process_id = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_PROCID"])
+        if not args.coordinator:
+            nodes = re.sub(r"\[(\d+)[^]]*]", r"\1", os.environ["SLURM_STEP_NODELIST"])  # a[01-04,07],b
+            args.coordinator = f"{nodes.split(',')[0]}:{20_000 + int(os.environ['SLURM_JOB_ID']) % 10_000}"
+    except KeyError as error:
+        raise UsageError(f"--slurm needs the variable {error}; start the script with srun.") from None
+
+
+def finishes_within(seconds: float, function: Callable[[], object]) -> bool:
+    """Raises what `function` raises. If it is late, it is left running."""
+    outcome: Future[object] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    with contextlib.suppress(TimeoutError):
+        outcome.result(seconds)
+    return outcome.done()
+
+
+def join(args: Any) -> None:
+    host, _, port = (args.coordinator or "").rpartition(":")
+    cure = "give every process the same --coordinator HOST:PORT, an address of process 0"
+    require(host and port.isdecimal() and 0 < int(port) < 2**16, f"--num-processes needs an address; {cure}.")
+    if args.process_id == 0:
+        try:  # JAX would crash
+            family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+            socket.create_server((host.strip("[]"), int(port)), family=family).close()
+        except OSError as error:
+            raise UsageError(f"cannot listen on {args.coordinator} ({error.strerror}); {cure}.") from None
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    initialize = functools.partial(
+        jax.distributed.initialize,
+        args.coordinator,
+        args.num_processes,
+        args.process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=args.coordinator,  # instead of every interface
+        initialization_timeout=args.join_timeout + 60,  # its own ends in an abort
+        heartbeat_timeout_seconds=30,
+        shutdown_timeout_seconds=30,
+    )
+    require(
+        finishes_within(args.join_timeout, initialize),
+        f"{args.num_processes} processes did not meet at {args.coordinator} within {args.join_timeout} s; "
+        "start all, each with its own --process-id and the same --num-processes, or raise --join-timeout.",
+    )
+
+
+def require_same_settings(args: Any) -> None:
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+    require(len(set(counts)) == 1, f"the processes have {counts} devices; give all the same device ids.")
+    own = {"script": Path(inspect.getfile(type(args))).name, **dataclasses.asdict(args)}
+    own |= dict.fromkeys(["process_id", "coordinator", "slurm", "join_timeout", "run_dir"])
+    first, *others = gather(own | {"resume": bool(args.resume)})  # only process 0 opens the folder
+    for number, other in enumerate(others, 1):
+        for name, value in first.items():
+            require(
+                json.dumps(value) == json.dumps(other.get(name)),
+                f"{flag(name) if name != 'script' else 'the script'} is {value} in process 0 but "
+                f"{other.get(name)} in process {number}; start all with the same command.",
+            )
+
+
+def leads() -> bool:
+    """Whether this is process 0, or the only one: it alone evaluates, and touches the run folder."""
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def gather(value: Any, room: int = 1024) -> list[Any]:
+    """Every process's `value`, which must be plain data. Each process waits here for all the others."""
+    if not jax.distributed.is_initialized():
+        return [value]
+    text = json.dumps(value, default=plain).encode() + b"\n"  # the only line break, so it shows a cut
+    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(room)[:room], np.uint8))
+    if (rows == ord("\n")).any(axis=1).all():
+        return [json.loads(row.tobytes()) for row in rows]
+    return gather(value, 8 * room)
+
+
+def from_leader(function: Callable[[], T]) -> T:
+    """Calls it in process 0 alone. All get its result, or its UsageError."""
+    result, problem = None, ""
+    try:
+        result = function() if leads() else None
+    except UsageError as error:
+        problem = str(error)
+    result, problem = gather([result, problem])[0]
+    require(not problem, problem)
+    return result  # type: ignore[return-value]
 
 
 def tune_process() -> None:
@@ -792,6 +935,12 @@ def safe_to_import(env_id: str, folder: Path) -> bool:
 
 def with_saved_flags(args: T, script: str) -> T:
     """A copy of `args`. If they name a saved run, its flags fill in for those that were not given."""
+    merged = from_leader(lambda: vars(merge_saved_flags(args, script)))
+    launch = {name: getattr(args, name) for name in (LAUNCH_FLAGS - {"resume"}) & merged.keys()}
+    return dataclasses.replace(args_from(type(args), merged), resume=merged["resume"], **launch)
+
+
+def merge_saved_flags(args: T, script: str) -> T:
     new: Any = dataclasses.replace(args)  # type: ignore[type-var]
     modes = [flag(name) for name in ("resume", "evaluate", "auto_resume") if getattr(new, name)]
     require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
@@ -910,7 +1059,8 @@ class Run:
             spaces,
             replay,
         )
-        self.step, self.saved_step, self.signal = 0, 0, 0
+        self.step, self.saved_step, self.idle, self.leads = 0, 0, False, leads()
+        self.signal = self.own_signal = 0  # the one that all processes know of, and the one sent to this
         self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
         self.saved_evaluations = 0
         self.recent_return = math.nan
@@ -927,36 +1077,61 @@ class Run:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self.dir = self.claim_folder(stack)
-            meta = self.restore() if self.args.resume else {}
+            folder, self.step, self.evaluations, seconds = from_leader(lambda: self.open(stack))
+            self.dir, self.state = Path(folder), multihost_utils.broadcast_one_to_all(self.state)
             self.first_step, self.timed_from = self.step, (self.step, time.monotonic())
-            self.began, self.shown = time.monotonic() - meta.get("seconds", 0), -math.inf
-            self.idle = bool(self.finished) and not self.evaluation_due
-            if not self.idle:
-                if self.replay and self.step:
-                    self.restore_replay(self.replay)
-                run_id = self.write_settings()
-                self.logs = Logs(self.dir, self.args, run_id, meta.get("rows", 0))
-                stack.callback(self.logs.close)
-                print(f"resuming at step {self.step:,} in {self.dir}" if meta else f"run folder: {self.dir}")
+            self.began, self.shown = time.monotonic() - seconds, -math.inf
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
                     stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
             self.cleanup = stack.pop_all()
         return self
 
+    def open(self, stack: contextlib.ExitStack) -> tuple[Any, ...]:
+        """In process 0. Returns what the others need to know."""
+        self.dir = self.claim_folder(stack)
+        meta = self.restore() if self.args.resume else {}
+        self.idle = bool(self.finished) and not self.evaluation_due
+        if not self.idle:
+            if self.replay is not None and self.step:
+                self.restore_replay(self.replay)
+            self.logs = Logs(self.dir, self.args, self.write_settings(), meta.get("rows", 0))
+            stack.callback(self.logs.close)
+            print(f"resuming at step {self.step:,} in {self.dir}" if meta else f"run folder: {self.dir}")
+        if self.args.num_processes > 1 and self.replay is not None and self.args.save_replay:
+            print(
+                "warning: a job of several processes saves no replay; a resume refills it.", file=sys.stderr
+            )
+        if (
+            jax.default_backend() == "cpu"
+            and shutil.which("nvidia-smi")
+            and "JAX_PLATFORMS" not in os.environ
+        ):
+            print("hint: JAX does not see this machine's NVIDIA GPU; try: pip install 'jax[cuda12]'")
+        return self.dir, self.step, self.evaluations, meta.get("seconds", 0)
+
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self.cleanup.close()
-        if kind is None and self.signal:
+        with self.cleanup:
+            if kind is not None:
+                return
+            gather(None)  # no process leaves while process 0 still writes
+        if self.signal:
             self.say(f"stopped at step {self.step:,}; go on with --resume {shlex.quote(str(self.dir))}")
             raise SystemExit(128 + self.signal)
-        if kind is None:
-            self.say(f"{'nothing to do: this run ' * self.idle}{self.finished}")
+        self.say(f"{'nothing to do: this run ' * self.idle}{self.finished}")
 
     def on_signal(self, number: int, _: object) -> None:
-        if self.signal and number == signal.SIGINT:
+        if self.own_signal and number == signal.SIGINT:
             os._exit(128 + number)  # a second Ctrl-C; checkpoints are atomic, so this loses none
-        self.signal = number
+        self.own_signal = number
+        if self.args.num_processes == 1:
+            self.signal = number
+
+    def exchange(self, value: Any) -> list[Any]:
+        """`gather`, at which the processes also agree on whether to stop."""
+        signals, values = zip(*gather([self.own_signal, value]))
+        self.signal = max(self.signal, *signals)
+        return list(values)
 
     def claim_folder(self, stack: contextlib.ExitStack) -> Path:
         args = self.args
@@ -995,7 +1170,8 @@ class Run:
         return meta
 
     def restore_replay(self, arrays: dict[str, np.ndarray]) -> None:
-        if (path := self.dir / "replay.npz").exists() and load_replay(path, arrays):
+        path = self.dir / "replay.npz"
+        if self.args.num_processes == 1 and path.exists() and load_replay(path, arrays):
             print(f"replay restored from {path}")
         else:
             print(f"no saved replay (--save-replay): refilling {self.args.learning_starts:,} steps first")
@@ -1077,10 +1253,13 @@ class Run:
             if tag.startswith("time/"):
                 self.waits[tag].append(value)
         self.step += steps
-        ended = defaultdict(list)
-        for tag, value in (item for episode in episodes for item in episode.items()):
-            ended[tag].append(value)
-        row |= {tag: fmean(values) for tag, values in ended.items()}
+        sums, counts = Counter[str](), Counter[str]()
+        for episode in episodes:
+            sums.update(episode)
+            counts.update(episode.keys())
+        shares = self.exchange([sums, counts])
+        for tag in dict.fromkeys(tag for own_sums, _ in shares for tag in own_sums):
+            row[tag] = sum(s.get(tag, 0) for s, _ in shares) / sum(c.get(tag, 0) for _, c in shares)
         row["charts/SPS"] = (self.step - self.timed_from[0]) / (time.monotonic() - self.timed_from[1])
         if self.step - steps == self.first_step:  # the first cycle compiles, so it is no guide
             self.timed_from = self.step, time.monotonic()
@@ -1089,6 +1268,8 @@ class Run:
         self.show_progress(row["charts/SPS"])
 
     def log_evaluation(self, scores: Mapping[str, float]) -> None:
+        """Takes the scores from process 0."""
+        scores = self.exchange(scores)[0]
         if not self.signal:  # which cuts an evaluation short
             self.log({tag: float(value) for tag, value in scores.items()})
             self.evaluations.append((self.step, float(scores["eval/return"])))
@@ -1097,7 +1278,8 @@ class Run:
 
     def log(self, scalars: Mapping[str, float]) -> None:
         try:
-            self.logs.write(self.step, time.monotonic() - self.began, scalars)
+            if self.leads:
+                self.logs.write(self.step, time.monotonic() - self.began, scalars)
         except OSError as error:
             raise SaveError(
                 f"cannot write to {self.dir}: {error.strerror}. Make room, then use --resume."
@@ -1106,7 +1288,7 @@ class Run:
     def show_progress(self, speed: float) -> None:
         """A bar on a terminal; elsewhere a plain line now and then."""
         terminal, total = sys.stdout.isatty(), max(self.args.total_timesteps, self.step)
-        if time.monotonic() - self.shown >= (0.2 if terminal else 15) or self.step == total:
+        if self.leads and (time.monotonic() - self.shown >= (0.2 if terminal else 15) or self.step == total):
             self.shown = time.monotonic()
             score = "-" if math.isnan(self.recent_return) else f"{self.recent_return:.1f}"
             left = tqdm.format_interval((total - self.step) / speed)
@@ -1119,11 +1301,12 @@ class Run:
 
     def say(self, message: str) -> None:
         """Prints a line without garbling the progress bar."""
-        print("\r\033[K" * sys.stdout.isatty() + message, flush=True)
+        if self.leads:
+            print("\r\033[K" * sys.stdout.isatty() + message, flush=True)
 
     def save(self, state: Any) -> None:
         """Writes a checkpoint, unless this very one exists, and drops all but the latest few and the best."""
-        if (self.step, len(self.evaluations)) == (self.saved_step, self.saved_evaluations):
+        if not self.leads or (self.step, len(self.evaluations)) == (self.saved_step, self.saved_evaluations):
             return
         arrays = jax.device_get(named_leaves(state))
         meta = {"format": FORMAT, "step": self.step, "seconds": time.monotonic() - self.began}
@@ -1137,7 +1320,7 @@ class Run:
         for step, file in list(checkpoint_files(self.dir).items())[KEPT_CHECKPOINTS:]:
             if step != self.best_step:
                 file.unlink()
-        if self.replay and self.args.save_replay:
+        if self.replay and self.args.save_replay and self.args.num_processes == 1:
             save_replay(self.dir / "replay.npz", self.replay)
 
 

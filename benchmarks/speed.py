@@ -47,6 +47,8 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     def teams(flags: str) -> dict[str, list[str]]:
         return {"random actions": peer("random_teams", flags), "sebulba_ippo": ours("sebulba_ippo", flags)}
 
+    remote = "--env-id tasks:remote_cartpole --num-envs 4 --num-steps 64 --total-timesteps 3072"
+    remote += " --hidden-sizes 512 512 --update-epochs 10"
     cheetah = "--env-id HalfCheetah-v5 --total-timesteps"
     return {
         "breakout": {
@@ -71,6 +73,14 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         "r2d2-learner": {
             "matmul": peer("matmul", "--total-timesteps 1280"),
             "r2d2": ours("r2d2", "--env-id Breakout-v5 --learning-starts 1024 --total-timesteps 3072"),
+        },
+        "split": {  # a learner about as slow as the envs, as overlap gives nothing where one side is all
+            f"lag {lag}, {threads} thread(s)": ours(
+                "sebulba_ppo",
+                f"{remote} --policy-lag {lag} --num-actor-threads {threads}",
+            )
+            for threads in (1, 2)
+            for lag in (0, 1)
         },
         "foraging": teams("--env-id Foraging-8x8-2p-1f-v3 --num-envs 64 --total-timesteps 131072"),
         "rware": teams("--env-id rware-tiny-2ag-v2 --num-envs 64 --total-timesteps 65536"),
@@ -121,7 +131,7 @@ def steady_speed(ends: list[tuple[int, float]]) -> float:
 def measure(command: list[str], cache: Path) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         folder, began, start_up, peak = Path(scratch, "run"), time.monotonic(), 0.0, 0
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache), "PYTHONPATH": str(ROOT / "benchmarks")}
         process = psutil.Popen([*command, "--run-dir", str(folder)], stdout=output, stderr=output, env=env)
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -35,6 +35,7 @@ QUICK = {  # a run of 8 cycles
     "anakin_ppo": f"{SHORT} --chunk-cycles 1",
     "sac": f"{SHORT} {REPLAY} --hidden-sizes 64 64",
     "r2d2": f"{SHORT} {REPLAY}",
+    "sebulba_ippo": SHORT.replace("CartPole-v1", "toy_teams:TwoPoles-v0"),
 }
 ENDLESS = "--total-timesteps 1e9"
 
@@ -253,14 +254,16 @@ def test_changed_source_is_warned_of(script, start, capsys):
 
 
 def test_the_documented_policy_loop_runs_without_the_simulator(script, start):
-    start("--run-dir runs/cartpole")
-    manual = (harness.ROOT / "docs/running.md").read_text()
+    team = script == "sebulba_ippo"
+    start("--run-dir runs/foraging --env-id Foraging-8x8-2p-1f-v3" if team else "--run-dir runs/cartpole")
+    manual = (harness.ROOT / "docs" / ("sebulba_ippo.md" if team else "running.md")).read_text()
     (example,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "load_policy" in code]
     code = "import sys; sys.modules.update(envpool=None, gymnax=None)\n" + example.replace(
         "sebulba_ppo", script
     )
     env = os.environ | {"PYTHONPATH": str(harness.ROOT / "algos")}
-    assert 8 <= float(subprocess.check_output([sys.executable, "-c", code], env=env)) <= 500
+    score = float(subprocess.check_output([sys.executable, "-c", code], env=env))
+    assert score in (0, 1) if team else 8 <= score <= 500
 
 
 def test_the_video_is_an_episode_in_h264(start):

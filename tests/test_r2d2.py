@@ -75,18 +75,23 @@ def test_the_lstm_is_flaxs():
     assert_allclose(r2d2.lstm(kernel, memory, drive), np.vstack([output.T, cell.T]), atol=1e-5)
 
 
+def swap(tree):
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
 def random_batch(args, network):
     rng, shape = np.random.default_rng(0), (args.burn_in + 4 + args.n_step, 2)
     floats, actions = np.float32(rng.normal(size=(3, *shape))), rng.integers(2, size=(2, *shape))
     inputs = r2d2.Inputs(floats[0, ..., None], actions[0], floats[1], np.zeros(shape, bool))
     rows = r2d2.Sequences(inputs, actions[1], floats[2], np.zeros(shape, bool), np.ones(shape, bool))
-    return r2d2.Batch(rows, network.blank_memory(2) + 0.5, np.float32([0.1, 0.2]))
+    return r2d2.Batch(swap(rows), network.blank_memory(2) + 0.5, np.float32([0.1, 0.2]))
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_the_memory_is_cleared_at_an_episodes_first_step_and_only_there(cell):
     args, network = r2d2.Args(burn_in=0, n_step=1), r2d2.Network(2, (4,), cell, 4)
-    (inputs, *_), memory, _ = random_batch(args, network)
+    rows, memory, _ = random_batch(args, network)
+    inputs = swap(rows.inputs)
     inputs.first[2] = True
     params, apply = network.init(jax.random.key(0), inputs, memory), jax.jit(network.apply)
     q = apply(params, inputs, memory)[0]
@@ -103,9 +108,9 @@ def test_the_burn_in_only_warms_the_memory_up():
     args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4)
     state = r2d2.init_state(args, network, np.zeros((1, 1), "f"), jax.random.key(0))
     batch = random_batch(args, network)
-    batch.sequences.reward[:3] = np.nan
-    burn_in, rest = (jax.tree.map(lambda x, s=s: x[s], batch.sequences) for s in (np.s_[:3], np.s_[3:]))
-    warmed = network.apply(state.policy.params, burn_in.inputs, batch.memory)[1]
+    batch.sequences.reward[:, :3] = np.nan
+    burn_in, rest = (jax.tree.map(lambda x, s=s: x[s], batch.sequences) for s in (np.s_[:, :3], np.s_[:, 3:]))
+    warmed = network.apply(state.policy.params, swap(burn_in.inputs), batch.memory)[1]
 
     def gradient(args, batch):
         f = jax.vmap(lambda _: r2d2.gradient(args, network, state, batch), axis_name="learner")
@@ -144,8 +149,8 @@ def test_replay_equals_a_list(image, seed, monkeypatch):
         columns = batch.sequences.inputs._asdict() | batch.sequences._asdict()
         starts = set()
         for n in np.unique(keys[0], return_index=True)[1]:
-            offset = 6 + columns["is_step"][0, 6:, n].argmax()
-            action = columns["action"][0, offset, n]
+            offset = 6 + columns["is_step"][0, n, 6:].argmax()
+            action = columns["action"][0, n, offset]
             rows = lists[action % 2]
             start = [row and row.get("action") for row in rows].index(action) - offset
             assert start % 3 == 0 and len(rows) - 30 <= start <= len(rows) - 12
@@ -153,7 +158,7 @@ def test_replay_equals_a_list(image, seed, monkeypatch):
             for t, row in enumerate(rows[start : start + 12]):
                 expected = row or {"is_step": False}
                 assert all(
-                    np.array_equal(columns[k][0, t, n], expected[k]) for k in expected.keys() & columns
+                    np.array_equal(columns[k][0, n, t], expected[k]) for k in expected.keys() & columns
                 )
             trained |= {row.get("action") for row in rows[start + 6 : start + 10]}
             starts.add(start)

@@ -24,7 +24,7 @@ SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3"
 
 
 def first_rollout(**flags):
-    args = ippo.Args(num_envs=1, num_actor_threads=1, **flags)
+    args = ippo.Args(num_envs=1, num_actor_threads=1, actor_device_ids=(0,), **flags)
     spaces = ippo.resolve_env(args)
     args = utils.fill_defaults(args, ippo.DEFAULTS, spaces.kind)
     network = ippo.make_network(args, spaces)

@@ -17,10 +17,9 @@ class Differ(gym.Env):
     """Two agents see the same, and the first is paid only if their actions differ."""
 
     observation_space, action_space = Tuple([BLANK] * 2), Tuple([Discrete(2)] * 2)
-    metadata = {"render_modes": ["rgb_array"]}
 
-    def __init__(self, fault=None, render_mode=None):
-        self.fault, self.age, self.render_mode = fault, 0, render_mode
+    def __init__(self, fault=None):
+        self.fault, self.age = fault, 0
         print("an env may print")
 
     def reset(self, *, seed=None, options=None):
@@ -43,9 +42,6 @@ class Differ(gym.Env):
             self.t >= 20,
             {"t": self.t},
         )
-
-    def render(self):
-        return np.full((16, 16, 3), 10 * self.t, np.uint8)
 
 
 class Doors(ParallelEnv):
@@ -112,8 +108,29 @@ class Relay(ParallelEnv):
         return {a: np.float32([self.t]) for a in actions}, {a: a + 1 for a in actions}, *ended, {}
 
 
+class TwoPoles(gym.Env):
+    """CartPole, with the agents taking turns at the controls and sharing its reward."""
+
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, render_mode=None):
+        self.env, self.render_mode = gym.make("CartPole-v1", render_mode=render_mode), render_mode
+        self.observation_space = Tuple([self.env.observation_space] * 2)
+        self.action_space = Tuple([self.env.action_space] * 2)
+        self.render, self.turn = self.env.render, 0
+
+    def reset(self, *, seed=None, options=None):
+        return (self.env.reset(seed=seed)[0],) * 2, {}
+
+    def step(self, action):
+        self.turn = 1 - self.turn
+        obs, *rest = self.env.step(action[self.turn])
+        return (obs, obs), *rest
+
+
 def in_turns():
     return parallel_to_aec(Doors())
 
 
 gym.register("Differ-v0", Differ)
+gym.register("TwoPoles-v0", TwoPoles)

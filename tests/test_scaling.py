@@ -1,0 +1,156 @@
+"""One job over two real processes on 127.0.0.1, and the choice of devices."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import jax
+import pytest
+
+import sac
+import sebulba_ppo
+import utils
+from harness import assert_same_state, call, latest, launch, series, steps_of, wait_for
+from test_lifecycle import CYCLE, ENDLESS, QUICK, assert_one_curve, by_default_on
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def job(script, flags, second=""):
+    common = f"{flags} --coordinator {free_address()} --num-processes 2"
+    with (
+        launch(script, f"{common} --process-id 0") as a,
+        launch(script, f"{common} --process-id 1 {second}") as b,
+    ):
+        yield a, b
+
+
+def ends(processes, seconds=200):
+    outputs = [process.communicate(timeout=seconds)[0] for process in processes]
+    print(*outputs, sep="\n")
+    return [process.returncode for process in processes], outputs
+
+
+def test_two_processes_learn_cartpole_and_only_one_writes():
+    flags = "--env-id CartPole-v1 --target-return 200 --eval-every 5000 --run-dir run"
+    with job("sebulba_ppo", flags, "--run-dir second") as processes:
+        assert ends(processes)[0] == [0, 0]
+    (_, before), *_, (_, after) = series("run", "eval/return")
+    assert before < 50 and after >= 200 and os.listdir() == ["run"]
+
+
+@pytest.mark.parametrize("script", ["sebulba_ppo", "anakin_ppo", "sebulba_ippo"])
+@by_default_on("anakin_ppo")
+def test_a_job_computes_what_one_process_does(script):
+    flags = f"{QUICK[script]} --total-timesteps 256"
+    call(script, f"{flags} --run-dir one")
+    with job(script, f"{flags} --run-dir two") as processes:
+        assert ends(processes)[0] == [0, 0]
+    assert_same_state("one", "two", 1e-3)
+    for tag in ("charts/episodic_length", "eval/return"):
+        assert dict(series("two", tag)) == pytest.approx(dict(series("one", tag)))
+
+
+@pytest.mark.parametrize("script", QUICK)
+@by_default_on("r2d2")
+def test_a_run_moves_to_a_job_and_back_and_sigterm_to_one_process_stops_both(script):
+    call(script, f"{QUICK[script]} --run-dir run")
+    with job(script, f"--resume run {ENDLESS}") as processes:
+        wait_for(lambda: len(steps_of("run", "losses/policy_norm")) > 10, processes[0])
+        processes[1].terminate()
+        assert ends(processes, 30)[0] == [143, 143]
+    assert_one_curve("run")
+    step = latest("run").meta["step"]
+    assert call(script, f"--resume run --total-timesteps {step + 1}").steps == step + CYCLE > 1024 + CYCLE
+
+
+@pytest.mark.parametrize(
+    ("script", "victim"), [("sac", 1), pytest.param("sebulba_ppo", 0, marks=by_default_on())]
+)
+def test_kill_9_of_one_process_ends_the_other(script, victim):
+    with job(script, f"{QUICK[script]} {ENDLESS} --run-dir run") as processes:
+        wait_for(lambda: len(steps_of("run")) > 2, processes[0])
+        processes[victim].kill()
+        statuses, outputs = ends(processes, 60)
+    assert statuses[victim] == -signal.SIGKILL and statuses[1 - victim] != 0
+    if victim:
+        assert "error in process 0: lost the connection to another process" in outputs[0]
+        assert_one_curve("run")
+
+
+def test_different_settings_are_refused_by_name():
+    with job("sebulba_ppo", QUICK["sebulba_ppo"], "--gamma 0.5") as processes:
+        statuses, outputs = ends(processes)
+    assert statuses == [2, 2] and not os.listdir()
+    for number, output in enumerate(outputs):
+        assert f"error in process {number}: --gamma is 0.99 in process 0 but 0.5 in process 1" in output
+
+
+def test_a_coordinator_that_never_answers_is_named(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    address, began = free_address(), time.monotonic()
+    with launch("sac", f"--slurm --coordinator {address} --join-timeout 1") as process:
+        (status,), (output,) = ends([process])
+    assert status == 2 and f"error in process 1: 2 processes did not meet at {address}" in output
+    assert time.monotonic() - began < 50 and "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-processes 2", "needs an address"),
+        ("--coordinator 127.0.0.1:1", "needs --num-processes"),
+        ("--num-processes 2 --process-id 2", "at most 1"),
+        ("--num-processes 2 --evaluate run", "only one process"),
+        ("--slurm", "start the script with srun"),
+    ],
+)
+def test_incomplete_flags_of_a_job_are_refused(flags, message, monkeypatch):
+    monkeypatch.delenv("SLURM_NTASKS", raising=False)
+    with pytest.raises(utils.UsageError, match=message):
+        call("sac", flags)
+
+
+def test_a_port_in_use_is_refused():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        pytest.raises(utils.UsageError, match="cannot listen"),
+    ):
+        call("sac", f"--num-processes 2 --coordinator 127.0.0.1:{server.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("a", "a"), ("a,b", "a"), ("g[07-09,12],h", "g07"), ("r[1,2]n[3-4]", "r1n3")]
+)
+def test_slurms_first_node_is_the_coordinator(nodes, first, monkeypatch):
+    for name, value in {"NTASKS": 4, "PROCID": 3, "JOB_ID": 123456, "STEP_NODELIST": nodes}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    utils.read_slurm(args := sac.Args())
+    assert (args.coordinator, args.num_processes, args.process_id) == (f"{first}:23456", 4, 3)
+
+
+@pytest.mark.parametrize(("backend", "shares", "learners"), [("cpu", 8, 1), ("gpu", 8, 4), ("gpu", 6, 3)])
+def test_the_default_layout_uses_the_accelerators_that_can_share_an_update(
+    backend, shares, learners, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    actors, mesh = sebulba_ppo.lay_out(sebulba_ppo.Args(num_envs=8), shares)
+    assert actors == jax.devices()[:1] and mesh.devices.tolist() == jax.devices()[:learners]
+
+
+def test_a_gpu_that_jax_cannot_see_gets_a_hint(monkeypatch, capsys):
+    Path("nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", os.getcwd())
+    call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --total-timesteps 1")
+    assert "hint" not in capsys.readouterr().out  # the CPU was asked for
+    monkeypatch.delenv("JAX_PLATFORMS")
+    call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --total-timesteps 1")
+    assert "hint: JAX does not see" in capsys.readouterr().out

@@ -63,8 +63,8 @@ class Args:
     alpha: float = 0.2  # the temperature, which weighs entropy against reward
     autotune: bool = True  # start from --alpha, and tune it towards the target entropy
     target_entropy_scale: float = AUTO  # that target: this times log(actions), or times -(action dimensions)
-    hidden_sizes: tuple[int, ...] = (256, 256)  # of the policy and of each critic
-    layer_norm: bool = AUTO  # in the critics
+    hidden_sizes: tuple[int, ...] = AUTO  # of the policy and of each critic, after the CNN on pixels
+    layer_norm: bool = False  # in the critics
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
 
     policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
@@ -98,23 +98,23 @@ class Args:
 
 # fmt: off
 DEFAULTS: utils.Defaults = {  # where --preset fast says AUTO, the env's kind decides
-    "kind":                 ("pixels",  "discrete", "continuous", "fast"),
-    "total_timesteps":      (5_000_000, 100_000,    1_000_000,    AUTO),
-    "num_envs":             (4,         4,          4,            AUTO),
-    "num_steps":            (16,        16,         16,           32),
-    "learning_starts":      (20_000,    1_000,      5_000,        AUTO),
-    "updates_per_step":     (0.25,      0.25,       1.0,          0.5),
-    "batch_size":           (64,        256,        256,          128),
-    "learning_rate":        (3e-4,      3e-4,       3e-4,         1e-3),
-    "q_lr":                 (3e-4,      1e-3,       1e-3,         1e-3),
-    "n_step":               (1,         1,          1,            3),
-    "tau":                  (0.005,     0.005,      0.005,        0.01),
-    "policy_frequency":     (1,         1,          2,            2),
-    "target_entropy_scale": (0.89,      0.5,        1.0,          AUTO),
-    "layer_norm":           (False,     False,      False,        True),
-    "norm_obs":             (False,     False,      False,        True),
-    "checkpoint_every":     (100_000,   50_000,     50_000,       AUTO),
-    "eval_every":           (250_000,   10_000,     20_000,       AUTO),
+    "kind":                 ("pixels",   "discrete", "continuous", "fast"),
+    "total_timesteps":      (5_000_000,  100_000,    1_000_000,    AUTO),
+    "num_envs":             (4,          4,          4,            8),
+    "num_steps":            (16,         16,         16,           32),
+    "learning_starts":      (20_000,     1_000,      5_000,        AUTO),
+    "updates_per_step":     (0.25,       0.25,       1.0,          0.5),
+    "batch_size":           (64,         256,        256,          AUTO),
+    "learning_rate":        (3e-4,       3e-4,       3e-4,         1e-3),
+    "q_lr":                 (3e-4,       1e-3,       1e-3,         AUTO),
+    "n_step":               (1,          1,          1,            2),
+    "tau":                  (0.005,      0.005,      0.005,        0.02),
+    "policy_frequency":     (1,          1,          2,            2),
+    "target_entropy_scale": (0.89,       0.5,        1.0,          AUTO),
+    "hidden_sizes":         ((256,),     (256, 256), (256, 256),   (128, 128)),
+    "norm_obs":             (False,      False,      False,        True),
+    "checkpoint_every":     (100_000,    50_000,     50_000,       AUTO),
+    "eval_every":           (250_000,    10_000,     20_000,       AUTO),
 }
 # fmt: on
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins

@@ -103,9 +103,9 @@ class Args:
 # fmt: off
 DEFAULTS: utils.Defaults = {
     "kind":             ("discrete", "continuous"),
-    "total_timesteps":  (2_000_000,  2_000_000),
-    "num_envs":         (64,         32),
-    "num_steps":        (64,         128),
+    "total_timesteps":  (1_000_000,  1_000_000),
+    "num_envs":         (128,        32),
+    "num_steps":        (32,         128),
     "update_epochs":    (4,          10),
     "num_minibatches":  (4,          8),
     "learning_rate":    (1e-3,       3e-4),
@@ -113,7 +113,7 @@ DEFAULTS: utils.Defaults = {
     "ent_coef":         (0.01,       0.0),
     "norm_obs":         (True,       True),
     "norm_reward":      (True,       True),
-    "policy_lag":       (0,          0),
+    "policy_lag":       (1,          0),
     "checkpoint_every": (200_000,    200_000),
     "eval_every":       (200_000,    200_000),
 }

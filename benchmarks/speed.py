@@ -82,8 +82,8 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
             for threads in (1, 2)
             for lag in (0, 1)
         },
-        "foraging": teams("--env-id Foraging-8x8-2p-1f-v3 --num-envs 64 --total-timesteps 131072"),
-        "rware": teams("--env-id rware-tiny-2ag-v2 --num-envs 64 --total-timesteps 65536"),
+        "foraging": teams("--env-id Foraging-8x8-2p-1f-v3 --num-envs 128 --total-timesteps 98304"),
+        "rware": teams("--env-id rware-tiny-2ag-v2 --num-envs 128 --total-timesteps 65536"),
     }
 
 

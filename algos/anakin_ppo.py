@@ -21,7 +21,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -32,8 +32,12 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import utils
-from utils import AUTO, Array
+if TYPE_CHECKING or not __package__:
+    import utils
+    from utils import AUTO, Array
+else:  # installed, as a module of cleanpod
+    from . import utils
+    from .utils import AUTO, Array
 
 
 @utils.pytree

@@ -23,7 +23,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -34,8 +34,12 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import utils
-from utils import AUTO, Array
+if TYPE_CHECKING or not __package__:
+    import utils
+    from utils import AUTO, Array
+else:  # installed, as a module of cleanpod
+    from . import utils
+    from .utils import AUTO, Array
 
 
 @utils.pytree

@@ -26,7 +26,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax.linen as nn
 import gymnasium as gym
@@ -38,8 +38,12 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import utils
-from utils import AUTO, Array
+if TYPE_CHECKING or not __package__:
+    import utils
+    from utils import AUTO, Array
+else:  # installed, as a module of cleanpod
+    from . import utils
+    from .utils import AUTO, Array
 
 
 @utils.pytree
@@ -570,7 +574,7 @@ class Worker:
         # Not `multiprocessing`, which would run the caller's main file again.
         code = "import importlib, os, sys; replies = os.dup(1); os.dup2(2, 1); sys.path[:0] = sys.argv[3:]"
         code += "; importlib.import_module(sys.argv[1]).serve(replies, int(sys.argv[2]))"
-        module = Path(__file__).stem if __name__ == "__main__" else __name__
+        module = __spec__.name if __spec__ else Path(__file__).stem
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", "-c", code, module, str(os.getpid()), *sys.path],
             stdin=subprocess.PIPE,

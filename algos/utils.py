@@ -10,6 +10,7 @@ import ctypes
 import dataclasses
 import difflib
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 import inspect
@@ -29,7 +30,6 @@ import sys
 import threading
 import time
 import traceback
-import types
 import uuid
 import warnings
 from collections import Counter, defaultdict, deque
@@ -191,11 +191,11 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
 
     shown = []  # --help shows an AUTO flag with its row of the table
     for field in dataclasses.fields(cls):
-        if field.default is AUTO and isinstance(field.type, type | types.GenericAlias):
+        if field.default is AUTO and isinstance(blank := getattr(field.type, "__origin__", field.type), type):
             cells = zip(defaults["kind"], defaults.get(field.name, ()))
             row = ", ".join(f"{kind} {value}" for kind, value in cells if value is not AUTO)
             hint = tyro.conf.arg(help_behavior_hint=f"(default: {row or 'automatic'})")
-            shown.append((field.name, Annotated[field.type, hint], field.type()))
+            shown.append((field.name, Annotated[field.type, hint], blank()))
     parser = dataclasses.make_dataclass("Args", shown, bases=(cls,), namespace={"__module__": cls.__module__})
     parsed = vars(tyro.cli(parser, args=argv, registry=registry, description=description))
     words = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
@@ -208,6 +208,7 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
 def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn:
     """Runs a script from the command line and turns its end into an exit status."""
     args = parse_flags(cls, defaults, sys.argv[1:], sys.modules[cls.__module__].__doc__)
+    gc.freeze()  # or each full collection would walk over all that the imports made
     status: Any = 1
     problem = ""
     try:

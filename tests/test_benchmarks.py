@@ -1,5 +1,13 @@
-"""The arithmetic of `benchmarks/speed.py`. Nothing here is timed."""
+"""The arithmetic of the benchmarks. Nothing here is timed."""
 
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plot
 import speed
 
 
@@ -13,3 +21,35 @@ def test_ratios_are_taken_within_each_round():
     ours = [speed.Measurement(*run) for run in [(300, 9, 20), (200, 4, 30), (800, 2, 20)]]
     table = speed.report({"peer": peer, "ours": ours})
     assert table.splitlines()[-1] == "| ours | 300 | 2.00 (1.00-3.00) | 9.0 | 3.0 | 30 |"
+
+
+def write_run(name, rows, env="Env-v0"):
+    folder = Path(f"run{len(os.listdir())}")
+    folder.mkdir()
+    (folder / "args.json").write_text(json.dumps({"env_id": env, "exp_name": name}))
+    (folder / "metrics.csv").write_text("step,seconds,tag,value\n" + "\n".join(rows))
+    return folder
+
+
+@pytest.mark.parametrize(("output", "magic"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF")])
+def test_runs_of_unequal_length_or_with_no_episode_are_plotted(output, magic, capsys):
+    tag = "charts/episodic_return"
+    folders = [
+        write_run("_a $b$", [f"10,1,{tag},0", f"95,2,{tag},1", f"100,3,{tag},3", "110,4,char"]),
+        write_run("_a $b$", [f"50,7,{tag},4"]),
+        write_run("empty", ["10,1,charts/SPS,5"]),
+        write_run("many", [f"9,1,{tag},2", f"9,1,seed1/{tag},2", f"9,1,seed2/{tag},2"], "Other-v0"),
+        Path("nowhere"),
+    ]
+    plot.main(folders, output=Path(output), threshold=3)
+    printed = capsys.readouterr()
+    assert printed.out.splitlines()[2:] == [
+        "| Env-v0 | _a $b$ | 2 | 50 to 100 | 3.00 ± 12.71 | 2 of 2 | 75.0 ± 317.7 | 5.00 ± 25.41 |",
+        "| Other-v0 | many | 2 | 9 | 2.00 ± 0.00 | 0 of 2 | - | - |",
+    ]
+    assert printed.err.count("warning") == 2 and Path(output).read_bytes().startswith(magic)
+
+
+def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():
+    line = plot.resample(np.array([9, 11, 30]), np.array([0, 2, 5]), np.arange(0, 50, 10))
+    np.testing.assert_array_equal(line, [np.nan, 1, 3, 5, np.nan])

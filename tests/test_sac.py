@@ -153,7 +153,9 @@ def test_the_targets_follow_by_tau():
 
 
 def test_layouts_agree_to_rounding():
-    flags = f"--env-id Pendulum-v1 {SHORT} --preset fast --layer-norm --num-steps 16 --updates-per-step 0.015625"
+    flags = (
+        f"--env-id Pendulum-v1 {SHORT} --preset fast --layer-norm --num-steps 16 --updates-per-step 0.015625"
+    )
     call(f"{flags} --run-dir one")
     call(f"{flags} --actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3 --run-dir four")
     assert_same_state("one", "four", 1e-4)

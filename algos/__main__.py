@@ -1,0 +1,49 @@
+"""The `cleanpod` command of the installed package. No script imports this file."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+SCRIPTS = sorted(path.stem for path in HERE.glob("[a-z]*.py") if path.stem != "utils")
+
+
+def fork(script: str, folder: Path) -> None:
+    """Copies a script with `utils.py`. Several forks may share a folder, and nothing is overwritten."""
+    copy, helper = folder / f"{script}.py", folder / "utils.py"
+    if copy.exists() or copy.is_symlink():
+        raise FileExistsError(f"{copy} exists already")
+    if helper.is_symlink() or helper.exists() and helper.read_bytes() != (HERE / helper.name).read_bytes():
+        raise FileExistsError(f"{helper} exists already, and differs from ours")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (helper, copy):
+        if not path.exists():
+            path.write_bytes((HERE / path.name).read_bytes())
+    print(f"wrote {copy}; run it with python")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "cleanpod", description="Runs a script, or copies one for you to change."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for script in SCRIPTS:
+        commands.add_parser(script, help=f"train or evaluate; see cleanpod {script} --help")
+    forking = commands.add_parser("fork", help="copy a script and utils.py into a folder")
+    forking.add_argument("script", choices=SCRIPTS)
+    forking.add_argument("folder", type=Path)
+
+    if sys.argv[1:] and sys.argv[1] in SCRIPTS:  # the rest of the line is the script's own
+        sys.argv[:2] = [f"cleanpod {(script := sys.argv[1])}"]
+        module = importlib.import_module(f"{__package__}.{script}" if __package__ else script)
+        module.utils.cli(module.main, module.Args, module.DEFAULTS)
+    args = parser.parse_args()
+    try:
+        fork(args.script, args.folder)
+    except OSError as error:
+        parser.exit(2, f"error: cannot fork: {error}; choose another folder.\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -117,7 +117,7 @@ DEFAULTS: utils.Defaults = {
     "ent_coef":         (0.01,       0.0),
     "norm_obs":         (True,       True),
     "norm_reward":      (True,       True),
-    "policy_lag":       (1,          0),
+    "policy_lag":       (0,          0),
     "checkpoint_every": (200_000,    200_000),
     "eval_every":       (200_000,    200_000),
 }

@@ -1,5 +1,6 @@
 """The arithmetic of the benchmarks. Nothing here is timed."""
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -7,8 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import learning
 import plot
 import speed
+import utils
+from harness import call
+from test_lifecycle import QUICK
 
 
 def test_speed_leaves_out_the_warm_up_and_the_last_cycle():
@@ -53,3 +58,20 @@ def test_runs_of_unequal_length_or_with_no_episode_are_plotted(output, magic, ca
 def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():
     line = plot.resample(np.array([9, 11, 30]), np.array([0, 2, 5]), np.arange(0, 50, 10))
     np.testing.assert_array_equal(line, [np.nan, 1, 3, 5, np.nan])
+
+
+def test_a_suite_resumes_skips_and_goes_on_after_a_failure(capfd):
+    call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --total-timesteps 512 --run-dir CartPole-v1__sebulba_ppo__1")
+    suite = [learning.Experiment("sebulba_ppo", "CartPole-v1", QUICK["sebulba_ppo"], (-1, 1, 1))]
+    assert learning.run_suite(suite, Path()) == 1
+    output = capfd.readouterr().out
+    assert "resuming at step 512" in output and output.count("nothing to do") == 1
+
+
+def test_every_command_of_every_suite_parses():
+    for suite in learning.experiments().values():
+        commands = list(learning.commands(suite, Path()))
+        assert len({command[-2] for command in commands}) == len(commands)
+        for path, *flags in commands:
+            module = importlib.import_module(Path(path).stem)
+            assert utils.parse_flags(module.Args, module.DEFAULTS, flags).auto_resume

@@ -169,9 +169,8 @@ class Network(nn.Module):
 
         drive = drive.reshape(-1, *inputs.first.shape).swapaxes(0, 1)
         memory, outputs = lax.scan(step, memory.T, (drive, inputs.first))
-        for_value, for_advantage = jnp.split(
-            nn.relu(Dense(2 * self.size)(outputs.swapaxes(0, 1).reshape(self.size, -1))), 2
-        )
+        outputs = outputs.swapaxes(0, 1).reshape(self.size, -1)
+        for_value, for_advantage = jnp.split(nn.relu(Dense(2 * self.size)(outputs)), 2)
         advantage = Dense(self.num_actions, gain=0.1)(for_advantage)
         q = Dense(1, gain=0.1)(for_value) + advantage - advantage.mean(0)
         return q.T.reshape(*inputs.first.shape, -1), memory.T
@@ -259,6 +258,7 @@ class Policy(NamedTuple):
     """All that acting needs."""
 
     params: Any
+    mean_reward: Array  # that the network was lately fed, for a user of `load_policy` who has none to give
 
 
 class Rollout(NamedTuple):
@@ -432,9 +432,8 @@ class Replay:
             self.written[env] = max(self.written[env], self.args.burn_in)
             for step in map(Rollout._make, zip(*(x[:, env] for x in rollout))):
                 inputs = self.frames.add(env, step.obs), step.last_action, step.last_reward, step.first
-                self.write(
-                    env, (*inputs, step.action, step.reward, step.terminated, True), step.memory, highest
-                )
+                row = *inputs, step.action, step.reward, step.terminated, True
+                self.write(env, row, step.memory, highest)
                 if step.truncated and not step.terminated:
                     inputs = self.frames.add(env, step.next_obs), step.action, step.reward, False
                     self.write(env, (*inputs, 0, 0, False, False), 0, highest)
@@ -549,11 +548,8 @@ class Actor(threading.Thread):
             action = players.act(policy, self.obs, epsilon)
             step = envs.step(action[:, None])
             rows.append((*before, action, step.final_obs, step.reward, step.terminated, step.truncated))
-            self.obs, players.last_reward, players.first = (
-                step.obs,
-                step.reward,
-                step.terminated | step.truncated,
-            )
+            self.obs, players.last_reward = step.obs, step.reward
+            players.first = step.terminated | step.truncated
         return Rollout(*map(np.array, zip(*rows)))
 
 
@@ -610,7 +606,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
     inputs = Inputs(obs[None], jnp.zeros((1, 1), int), jnp.zeros((1, 1)), jnp.ones((1, 1), bool))
     params = network.init(key, inputs, network.blank_memory(1))
-    return LearnerState(Policy(params), params, make_optimizer(args).init(params))
+    return LearnerState(Policy(params, jnp.zeros(())), params, make_optimizer(args).init(params))
 
 
 def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any:
@@ -629,9 +625,8 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
     def loss(params: Any) -> tuple[Array, Any]:
         q, last_memory = network.apply(params, trained.inputs, memory)
         later_q = network.apply(state.policy.params, after.inputs, lax.stop_gradient(last_memory))[0]
-        target = n_step_target(
-            jnp.vstack([q, later_q]), target_q, rows(burn_in, None), args.gamma, args.n_step
-        )
+        all_q = jnp.vstack([q, later_q])
+        target = n_step_target(all_q, target_q, rows(burn_in, None), args.gamma, args.n_step)
         return r2d2_loss(q_of(q, trained.action), target, trained.is_step, weight)
 
     return jax.grad(loss, has_aux=True)(state.policy.params)
@@ -642,20 +637,21 @@ def learn(
 ) -> tuple[LearnerState, Array, dict[str, Array]]:
     """One cycle's updates, on one device's share of each batch. Also returns the new priorities."""
     learning_rate = args.learning_rate * (1 - progress * args.anneal_lr)
+    fed = batches.sequences.is_step & ~batches.sequences.inputs.first
+    total, count = lax.psum(((batches.sequences.inputs.last_reward * fed).sum(), fed.sum()), "learner")
+    mean_reward = total / jnp.maximum(count, 1)
 
     def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, Any]:
         grads, logged = gradient(args, network, state, batch)
         direction, opt_state = make_optimizer(args).update(lax.pmean(grads, "learner"), state.opt_state)
         params = optax.tree.add_scale(state.policy.params, -learning_rate, direction)
-        count = optax.tree.get(opt_state, "count")
-        target_params = optax.periodic_update(
-            params, state.target_params, count, args.target_network_frequency
-        )
-        return LearnerState(Policy(params), target_params, opt_state), logged
+        count, period = optax.tree.get(opt_state, "count"), args.target_network_frequency
+        target_params = optax.periodic_update(params, state.target_params, count, period)
+        return LearnerState(Policy(params, mean_reward), target_params, opt_state), logged
 
     state, (priorities, metrics) = lax.scan(update, state, batches)
     metrics = lax.pmean(jax.tree.map(jnp.mean, metrics), "learner")
-    metrics["losses/policy_norm"] = optax.tree.norm(state.policy)  # shows a NaN that the last update made
+    metrics["losses/policy_norm"] = optax.tree.norm(state.policy.params)  # shows the last update's NaN
     priorities = lax.all_gather(priorities, "learner", axis=1, tiled=True)
     return state, priorities, metrics | {"charts/learning_rate": learning_rate}
 
@@ -785,14 +781,13 @@ class SavedPolicy:
         self.network = make_network(args, self.spaces)
         shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
         self.policy = jax.device_put(checkpoint.restore(shapes).policy)
-        self.players, self.epsilon = (
-            Players(self.network, [args.seed]),
-            0 if deterministic else args.eval_epsilon,
-        )
+        self.players = Players(self.network, [args.seed])
+        self.epsilon = 0 if deterministic else args.eval_epsilon
 
-    def __call__(self, obs: Any, reward: float = 0.0) -> int:
+    def __call__(self, obs: Any, reward: float | None = None) -> int:
         """`reward` is what the last action earned, which the network is fed too."""
-        self.players.last_reward = np.array([reward], np.float32)
+        fed = self.policy.mean_reward if reward is None else reward
+        self.players.last_reward = np.array([fed], np.float32)
         action = self.players.act(self.policy, self.spaces.observe(obs), self.epsilon)
         return int(self.spaces.env_actions(action[:, None])[0])
 
@@ -866,10 +861,8 @@ def check(args: Args, spaces: utils.Spaces) -> None:
     utils.require_memory(size, "a cycle's rollout and batches", cure)
     widths = (512,) if spaces.pixels else (spaces.blank_obs.size, *args.hidden_sizes)
     widths += (3 * args.recurrent_size,) * 2
-    size = (
-        sum(32 * a * b + 16 * b * rows for a, b in zip(widths, widths[1:]))
-        + 16 * spaces.blank_obs.size * rows
-    )
+    size = sum(32 * a * b + 16 * b * rows for a, b in zip(widths, widths[1:]))
+    size += 16 * spaces.blank_obs.size * rows
     cure = "lower --hidden-sizes, --recurrent-size, --batch-size or --sequence-length"
     utils.require_memory(size, "training the network", cure)
 
@@ -878,13 +871,10 @@ def main(args: Args) -> utils.Result:
     args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
     spaces = utils.resolve_env(args, ATARI)
-    utils.require(
-        spaces.discrete, f"{args.env_id} has continuous actions, which R2D2 cannot take; use sac.py."
-    )
+    utils.require(spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
-    args.sequence_stride = (
-        (args.sequence_length + 1) // 2 if args.sequence_stride is AUTO else args.sequence_stride
-    )
+    if args.sequence_stride is AUTO:
+        args.sequence_stride = (args.sequence_length + 1) // 2
     actor_devices, mesh = lay_out(args, args.batch_size)
     check(args, spaces)
     network = make_network(args, spaces)

@@ -645,11 +645,7 @@ def update(
 
     Both gradients are taken at the same parameters, so they can be computed side by side.
     """
-    (torso, head, moments), log_alpha, policy_opt_state = (
-        state.policy,
-        state.log_alpha,
-        state.policy_opt_state,
-    )
+    (torso, head, moments), _, _, log_alpha, _, policy_opt_state = state
     batch = batch._replace(obs=preprocess(batch.obs, moments), next_obs=preprocess(batch.next_obs, moments))
 
     grads, (features, metrics) = critic_gradient(args, network, state, batch)

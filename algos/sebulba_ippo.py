@@ -372,14 +372,12 @@ class Spaces:
         obs, mask = (blank.repeat(len(views), 0) for blank in (self.blank_obs, self.blank_mask))
         for b, view in enumerate(views):
             for n, (agent, own) in enumerate(zip(self.agents, self.each)):
-                if (raw := view.obs.get(agent)) is not None:
-                    obs[b, n, : own.blank_obs.size] = (
-                        raw if own.as_is and np.ndim(raw) == 1 else own.observe(raw)
-                    )
+                raw, size = view.obs.get(agent), own.blank_obs.size
+                if raw is not None:
+                    obs[b, n, :size] = raw if own.as_is and np.ndim(raw) == 1 else own.observe(raw)
                 if agent in view.acting:
-                    source = (
-                        raw if isinstance(raw, dict) and "action_mask" in raw else view.infos.get(agent, {})
-                    )
+                    in_obs = isinstance(raw, dict) and "action_mask" in raw
+                    source: Any = raw if in_obs else view.infos.get(agent, {})
                     mask[b, n, : own.num_actions] = source.get("action_mask", True)
             if view.state is not None:
                 obs[b, :, self.own_size :] = view.state
@@ -406,10 +404,8 @@ class TupleEnv:
 
     def __init__(self, env: Any) -> None:
         self.env, self.metadata, self.render, self.close = env, env.metadata, env.render, env.close
-        self.observation_space, self.action_space = (
-            env.observation_space.__getitem__,
-            env.action_space.__getitem__,
-        )
+        self.observation_space = env.observation_space.__getitem__
+        self.action_space = env.action_space.__getitem__
         self.possible_agents = list(range(len(env.action_space)))
         self.package = type(env.unwrapped).__module__.split(".")[0]
         self.actions: dict[int, Any] = {}
@@ -428,14 +424,13 @@ class TupleEnv:
         if self.package in ("lbforaging", "rware") and terminated and self.ran_out_of_time():
             terminated, truncated = False, True
         if np.isscalar(reward):  # the team's, so it is shared out
-            reward = dict.fromkeys(self.agents, np.divide(reward, len(self.agents)))
-        everyone = self.possible_agents
-        rewards, terminations, truncations = (
-            x if isinstance(x, dict) else dict.fromkeys(everyone, x) if np.isscalar(x) else dict(enumerate(x))
-            for x in (reward, terminated, truncated)
-        )
-        self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])]
-        return dict(enumerate(obs)), rewards, terminations, truncations, split_info(info, everyone)
+            reward = [np.divide(reward, len(self.agents))] * len(self.actions)
+        reward, terminated, truncated = map(self.by_agent, (reward, terminated, truncated))
+        self.agents = [agent for agent in self.agents if not (terminated[agent] or truncated[agent])]
+        return dict(enumerate(obs)), reward, terminated, truncated, split_info(info, self.possible_agents)
+
+    def by_agent(self, x: Any) -> dict[int, Any]:
+        return {agent: x[agent] if hasattr(x, "__len__") else x for agent in self.agents}
 
     def ran_out_of_time(self) -> bool:
         """These two packages report their time limit as a termination."""
@@ -450,25 +445,17 @@ def make_env(args: Args, render: bool) -> Any:
     for prefix, package in (("Foraging-", "lbforaging"), ("rware-", "rware")):
         if args.env_id.startswith(prefix):
             utils.import_user_module(package)  # which registers its ids
-    single = (
-        f"{args.env_id} has a single agent, not a Tuple of spaces with one per agent; use sebulba_ppo.py."
-    )
-    utils.require(
-        ":" in args.env_id or args.env_id in gym.registry or not utils.is_host_env(args.env_id), single
-    )
+    single = f"{args.env_id} has a single agent, not a Tuple of spaces per agent; use sebulba_ppo.py."
+    if ":" not in args.env_id and args.env_id not in gym.registry:
+        utils.require(not utils.is_host_env(args.env_id), single)
     env = utils.make_env(args.env_id, args.env_kwargs, render, disable_env_checker=True)
     if isinstance(env, gym.Env):
         both: Any = env.observation_space, env.action_space
         utils.require(all(isinstance(x, gym.spaces.Tuple) and len(x) == len(both[0]) for x in both), single)
         return TupleEnv(env)
-    turn_based = (
-        f"{args.env_id} is turn-based; name the module's parallel_env, in which all agents act at once."
-    )
-    utils.require(not hasattr(env, "agent_iter"), turn_based)
-    neither = (
-        f"{args.env_id} gave {type(env).__name__}; it must give a Gymnasium or a PettingZoo parallel env."
-    )
-    utils.require(hasattr(env, "possible_agents"), neither)
+    cure = "give a Gymnasium env, or a PettingZoo parallel_env, in which all agents act at once"
+    utils.require(not hasattr(env, "agent_iter"), f"{args.env_id} is turn-based; {cure}.")
+    utils.require(hasattr(env, "possible_agents"), f"{args.env_id} gave {type(env).__name__}; {cure}.")
     return env
 
 
@@ -485,9 +472,7 @@ def spaces_of(env: Any, centralized: bool) -> Spaces:
         if isinstance(seen, gym.spaces.Dict) and len(seen) > 1:
             seen = gym.spaces.Dict([(key, part) for key, part in seen.items() if key != "action_mask"])
         each.append(utils.Spaces.of(seen, env.action_space(agent)))
-        utils.require(
-            not each[-1].pixels, f"agent {agent} sees an image, {seen}; turn it into a vector first."
-        )
+        utils.require(not each[-1].pixels, f"agent {agent} sees an image; turn it into a vector first.")
     utils.require(
         len({None if own.discrete else own.num_actions for own in each}) == 1,
         f"the agents' action spaces differ ({', '.join(str(env.action_space(agent)) for agent in agents)}); "
@@ -526,7 +511,7 @@ class Envs(utils.Tally):
     def __init__(self, args: Args, seeds: Sequence[int], render: bool = False) -> None:
         super().__init__(len(seeds))
         self.envs = [make_env(args, render and i == 0) for i in self.ids]
-        self.seeds, self.centralized, self.render = seeds, args.centralized_critic, self.envs[0].render
+        self.seeds, self.centralized = seeds, args.centralized_critic
         self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
 
     def reset(self) -> tuple[np.ndarray, np.ndarray]:
@@ -539,19 +524,16 @@ class Envs(utils.Tally):
         return View(obs, infos, env.agents if acting is None else acting, state)
 
     def step(self, actions: np.ndarray) -> Step:
-        envs, agents, views, outcomes = [self.envs[i] for i in self.ids], self.spaces.agents, [], []
-        for env, chosen in zip(envs, self.spaces.env_actions(actions)):
+        envs, agents, views = [self.envs[i] for i in self.ids], self.spaces.agents, []
+        outcomes = np.tile([0.0, True, False], (len(envs), len(agents), 1))  # as for an absent agent
+        for env, chosen, outcome in zip(envs, self.spaces.env_actions(actions), outcomes):
             acting = {agent: chosen[agent] for agent in env.agents}
             obs, rewards, terminated, truncated, infos = env.step(acting)
+            for agent in acting:
+                outcome[agents.index(agent)] = rewards.get(agent, 0), terminated[agent], truncated[agent]
             going = [agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))]
             views.append(self.view(env, obs, infos, going))
-            outcomes.append(
-                [
-                    (rewards.get(a, 0), a not in acting or terminated[a], a in acting and truncated[a])
-                    for a in agents
-                ]
-            )
-        reward, terminations, truncations = np.array(outcomes, np.float64).transpose(2, 0, 1)
+        reward, terminations, truncations = outcomes.transpose(2, 0, 1)
         self.returns += reward.sum(1)
         self.lengths += 1
         final_obs, mask = self.spaces.observe(views)  # before a reset can write into the env's arrays
@@ -561,6 +543,9 @@ class Envs(utils.Tally):
                 self.end_episode(row, next(iter(view.infos.values()), {}))
                 obs[row], mask[row] = self.spaces.observe([self.view(env, *env.reset())])
         return Step(obs, mask, final_obs, np.float32(reward), terminations > 0, truncations > 0)
+
+    def render(self) -> Any:
+        return self.envs[0].render()
 
     def close(self) -> None:
         for env in self.envs:
@@ -590,10 +575,7 @@ class Worker:
             self.process.stdin.flush()
             return pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status = self.process.wait()
-            raise ChildProcessError(
-                f"a worker process ended with status {status}; see above for why"
-            ) from None
+            raise ChildProcessError(f"a worker process ended with status {self.process.wait()}") from None
 
     def reset(self) -> tuple[np.ndarray, np.ndarray]:
         spaces, first = self.ask(self.settings)

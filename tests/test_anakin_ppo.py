@@ -101,8 +101,8 @@ def test_a_stopped_and_resumed_run_ends_bit_for_bit():
 
 def test_layouts_agree_to_rounding():
     call(f"{SHORT} --total-timesteps 128 --run-dir one")
-    call(f"{SHORT} --total-timesteps 128 --learner-device-ids 0 1 --run-dir two")
-    assert_same_state("one", "two", 1e-4)
+    call(f"{SHORT} --total-timesteps 128 --learner-device-ids 0 1 2 3 --run-dir four")
+    assert_same_state("one", "four", 1e-4)
 
 
 def test_the_documented_search_compiles_once(monkeypatch):
@@ -110,7 +110,7 @@ def test_the_documented_search_compiles_once(monkeypatch):
     example = re.search(r"```python\n(.*?)```", manual, re.S)[1].replace("100_000", "1_000")
     traces, loss = [], ppo.ppo_loss
     monkeypatch.setattr(ppo, "ppo_loss", lambda *inputs: traces.append(1) or loss(*inputs))
-    exec(example, scope := {})
+    exec(example.replace("cleanpod.", ""), scope := {})
     assert len(traces) == 1 and len(os.listdir("runs")) == len(scope["scores"]) == 20
     assert len(set(scope["scores"].values())) > 10
 

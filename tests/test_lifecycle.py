@@ -261,8 +261,8 @@ def test_the_documented_policy_loop_runs_without_the_simulator(script, start):
     code = "import sys; sys.modules.update(envpool=None, gymnax=None)\n" + example.replace(
         "sebulba_ppo", script
     )
-    env = os.environ | {"PYTHONPATH": str(harness.ROOT / "algos")}
-    score = float(subprocess.check_output([sys.executable, "-c", code], env=env))
+    Path("cleanpod").symlink_to(harness.ROOT / "algos")  # as if installed
+    score = float(subprocess.check_output([sys.executable, "-c", code]))
     assert score in (0, 1) if team else 8 <= score <= 500
 
 

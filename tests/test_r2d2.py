@@ -6,6 +6,7 @@ import os
 import re
 
 import flax.linen as nn
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,6 +210,11 @@ def test_cartpole_is_solved_with_the_defaults(monkeypatch):
     status, _ = shell("r2d2", "--env-id CartPole-v1 --target-return 475 --eval-every 5000 --run-dir run")
     (_, before), *_, (_, after) = series("run", "eval/return")
     assert status == 0 and before < 100 and after >= 475
+    policy, env = r2d2.load_policy("run"), gym.make("CartPole-v1")
+    obs, _ = env.reset(seed=0)
+    for _ in range(300):  # told no rewards, although it was trained on a 1 at every step
+        obs, _, terminated, *_ = env.step(policy(obs))
+        assert not terminated and policy.players.last_reward == 1
 
 
 def test_a_cue_is_recalled_after_10_steps(monkeypatch):

@@ -74,11 +74,11 @@ def resample(x: np.ndarray, values: np.ndarray, grid: np.ndarray) -> np.ndarray:
     return np.where(within, np.interp(grid, *means.T), np.nan)
 
 
-def draw(groups: Groups, tag: str) -> Figure:
+def draw(groups: Groups, tag: str, wall_time: bool) -> Figure:
     """A line is the mean over the seeds that got that far, and its band their range."""
     envs, names = (sorted({key[part] for key in groups}) for part in (0, 1))
-    figure = Figure(figsize=(10, 3.2 * len(envs)), layout="constrained")
-    panels = figure.subplots(len(envs), 2, sharey="row", squeeze=False)
+    figure = Figure(figsize=(10 if wall_time else 6.5, 3.2 * len(envs)), layout="constrained")
+    panels = figure.subplots(len(envs), 1 + wall_time, sharey="row", squeeze=False)
     for (env, name), curves in groups.items():
         for axis, (panel, label) in enumerate(zip(panels[envs.index(env)], ("env steps", "seconds"))):
             grid = np.linspace(0, max(curve[axis][-1] for curve in curves) or 1, BINS + 1)
@@ -91,7 +91,7 @@ def draw(groups: Groups, tag: str) -> Figure:
             panel.set_xlabel(label)
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
             panel.grid(alpha=0.3)
-    for env, (left, _) in zip(envs, panels):
+    for env, (left, *_) in zip(envs, panels):
         left.set_title(env, loc="left", parse_math=False)
         left.set_ylabel(tag, parse_math=False)
         left.legend(title="name (seeds)", fontsize="small", title_fontsize="small")
@@ -127,6 +127,7 @@ def main(
     tag: str = "charts/episodic_return",
     output: Path = Path("curves.png"),
     threshold: float | None = None,
+    wall_time: bool = True,
 ) -> None:
     """Draws curves and prints final scores.
 
@@ -135,6 +136,7 @@ def main(
         tag: what to draw
         output: a PNG or PDF file
         threshold: also print when the tag first reached this value
+        wall_time: draw against seconds too; turn it off for runs that shared a machine
     """
     if output.suffix.lower() not in (".png", ".pdf"):
         fail(f"--output {output} must end in .png or .pdf.")
@@ -142,7 +144,7 @@ def main(
         fail(f"no folder has a row of {tag}; give run folders, or another --tag.")
     print(table(groups, threshold))
     try:
-        draw(groups, tag).savefig(output, dpi=90)
+        draw(groups, tag, wall_time).savefig(output, dpi=90)
     except OSError as error:
         fail(f"cannot write {output}: {error.strerror}; choose another --output.")
 

@@ -1,8 +1,11 @@
 """The `cleanpod` command. `.ci/check-wheel` tries it as installed."""
 
+import re
 from pathlib import Path
 
-from harness import ROOT, shell
+import pytest
+
+from harness import ROOT, call, series, shell
 
 
 def test_forks_share_a_folder_and_overwrite_nothing():
@@ -19,3 +22,18 @@ def test_forks_share_a_folder_and_overwrite_nothing():
 def test_an_unknown_script_gets_the_list():
     status, output = shell("__main__", "ppo")
     assert status == 2 and "sebulba_ppo" in output and "Traceback" not in output
+
+
+def test_the_documented_fork_adds_a_flag_a_loss_term_and_a_metric():
+    assert shell("__main__", "fork sebulba_ppo my_idea")[0] == 0
+    script = Path("my_idea/sebulba_ppo.py")
+    for kept, added in re.findall(r"```diff\n (.*\n)\+(.*\n)```", (ROOT / "docs/forking.md").read_text()):
+        assert script.read_text().count(kept) == 1
+        script.write_text(script.read_text().replace(kept, kept + added))
+    flags = "--env-id CartPole-v1 --num-envs 4 --num-steps 32 --total-timesteps 128 --eval-episodes 0"
+    assert shell(script, f"{flags} --kl-coef 10 --run-dir mine")[0] == 0
+    call("sebulba_ppo", f"{flags} --run-dir plain")
+    [(_, penalty)], [(_, kl)] = series("mine", "losses/kl_penalty"), series("mine", "losses/approx_kl")
+    assert (
+        penalty == pytest.approx(10 * kl, rel=1e-4) and kl < 0.8 * series("plain", "losses/approx_kl")[0][1]
+    )

@@ -108,15 +108,15 @@ DEFAULTS: utils.Defaults = {  # where --preset fast says AUTO, the env's kind de
     "num_steps":            (16,         16,         16,           32),
     "learning_starts":      (20_000,     1_000,      5_000,        AUTO),
     "updates_per_step":     (0.25,       0.25,       1.0,          0.5),
-    "batch_size":           (64,         256,        256,          AUTO),
-    "learning_rate":        (3e-4,       3e-4,       3e-4,         1e-3),
+    "batch_size":           (64,         128,        256,          AUTO),
+    "learning_rate":        (3e-4,       1e-3,       3e-4,         1e-3),
     "q_lr":                 (3e-4,       1e-3,       1e-3,         AUTO),
     "n_step":               (1,          1,          1,            2),
-    "tau":                  (0.005,      0.005,      0.005,        0.02),
+    "tau":                  (0.005,      0.02,       0.005,        0.02),
     "policy_frequency":     (1,          1,          2,            2),
-    "target_entropy_scale": (0.89,       0.5,        1.0,          AUTO),
-    "hidden_sizes":         ((256,),     (256, 256), (256, 256),   (128, 128)),
-    "norm_obs":             (False,      False,      False,        True),
+    "target_entropy_scale": (0.89,       0.89,       1.0,          AUTO),
+    "hidden_sizes":         ((256,),     (128, 128), (256, 256),   (128, 128)),
+    "norm_obs":             (False,      True,       False,        True),
     "checkpoint_every":     (100_000,    50_000,     50_000,       AUTO),
     "eval_every":           (250_000,    10_000,     20_000,       AUTO),
 }
@@ -163,6 +163,11 @@ class SquashedGaussian(NamedTuple):
         return Candidates(jnp.ones_like(log_prob), log_prob, jnp.tanh(u))
 
 
+def relu(x: Array) -> Array:
+    """With a slope at 0, or an observation that is normalised to all zeros would train no hidden layer."""
+    return jnp.where(x < 0, 0, x)
+
+
 class PolicyHead(nn.Module):
     num_actions: int
     discrete: bool
@@ -171,7 +176,7 @@ class PolicyHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Softmax | SquashedGaussian:
         for size in self.hidden_sizes:
-            x = nn.relu(Dense(size, gain=1.0)(x))
+            x = relu(Dense(size, gain=1.0)(x))
         if self.discrete:
             return Softmax(Dense(self.num_actions, gain=0.01)(x).T)
         mean, log_std = jnp.split(Dense(2 * self.num_actions, gain=0.01)(x).T, 2, axis=-1)
@@ -191,7 +196,7 @@ class Critics(nn.Module):
             x = features if action is None else jnp.concatenate([features, action.T])
             for size in self.hidden_sizes:
                 x = Dense(size, gain=1.0)(x)
-                x = nn.relu(nn.LayerNorm(reduction_axes=0, feature_axes=0)(x) if self.layer_norm else x)
+                x = relu(nn.LayerNorm(reduction_axes=0, feature_axes=0)(x) if self.layer_norm else x)
             values.append(Dense(self.num_outputs, gain=0.1)(x))
         return jnp.stack(values)
 

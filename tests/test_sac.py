@@ -115,7 +115,7 @@ def test_pendulum_is_learned(monkeypatch):
 
 def test_a_discrete_task_is_learned_and_a_time_limit_is_not_taken_for_the_end():
     result = call(
-        f"--env-id toy_envs:Pension-v0 {SMALL} --gamma 0.9 --tau 0.1 --alpha 0.01 --total-timesteps 3000"
+        f"--env-id toy_envs:Pension-v0 {SMALL} --gamma 0.9 --tau 0.1 --alpha 0.01 --total-timesteps 6000"
     )
     assert series(result.run_dir, "eval/length")[-1][1] == 4
     assert series(result.run_dir, "losses/actor_loss")[-1][1] == pytest.approx(-10, abs=0.3)

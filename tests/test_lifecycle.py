@@ -176,7 +176,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(script, start,
     start("--checkpoint-every 256")
     newest = utils.checkpoint_files(Path("run"))[1024]
     data = bytearray(newest.read_bytes())
-    data[len(data) // 2] ^= 0xFF
+    data[data.index(max(latest("run").arrays.values(), key=np.size).tobytes())] ^= 0xFF
     newest.write_bytes(data[:1000] if damage == "cut short" else data)
     assert call(script, "--resume run").steps == 1024
     output = capsys.readouterr()

@@ -296,7 +296,8 @@ def preprocess(obs: Array) -> Array:
     """What the network sees of vectors [B, D], or of uint8 images [B, C, H, W]."""
     if obs.ndim == 2:
         return obs
-    margins = [(0, max(0, 36 - size)) for size in obs.shape[2:]]  # the CNN needs 36 x 36 pixels
+    # The CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+    margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.shape[2:]]
     return space_to_depth(jnp.pad(obs.transpose(0, 2, 3, 1), [(0, 0), *margins, (0, 0)]), 4)
 
 

@@ -141,3 +141,13 @@ def test_orthogonal_gains():
     layers = [params["Torso_0"]["Dense_0"], params["Torso_1"]["Dense_0"], params["policy"], params["value"]]
     for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), 0.01, 1]):
         assert_allclose(np.linalg.svd(layer["kernel"], compute_uv=False), gain, rtol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(20, 42), (50, 84)])
+def test_the_cnn_sees_the_last_row_and_column_of_any_image(size):
+    images = np.zeros((2, 1, *size), np.uint8)
+    images[1, 0, -1, -1] = 255
+    features, _ = jax.jit(ppo.Torso((), True).init_with_output)(
+        jax.random.key(0), ppo.preprocess(images, None)
+    )
+    assert (features[:, 0] != features[:, 1]).any()

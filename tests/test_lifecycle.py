@@ -162,7 +162,7 @@ def test_a_full_disk_is_reported_and_the_run_resumes(script, start):
     start()
 
     def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # room for logs, but no checkpoint
+        resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))  # room for all but a checkpoint
 
     status, output = shell(script, "--resume run --total-timesteps 1280", preexec_fn=fill_disk)
     assert status == 1 and "Make room, then use --resume" in output and "Traceback" not in output

@@ -1,16 +1,20 @@
-"""Runs a named suite of learning runs, one after another. It skips finished runs and resumes the others.
+"""Runs a named suite of learning runs. It skips finished runs and resumes the others.
 
-python benchmarks/learning.py memory
-python benchmarks/plot.py runs/memory/* --tag eval/return
+python benchmarks/learning.py small --jobs 2
+python benchmarks/learning.py small --match sac --dry-run
+python benchmarks/plot.py runs/small/*
 """
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import tyro
 
@@ -25,83 +29,143 @@ class Experiment(NamedTuple):
     name: str = ""  # by default the script's
 
 
-def experiments() -> dict[str, list[Experiment]]:
-    often = "--eval-every 5000 --eval-episodes 5"
-    fast = f"--preset fast {often}"
+def small_suite() -> list[Experiment]:
+    """For a CPU. The longest runs come first, so that `--jobs` keeps every core busy."""
+    brief = "--total-timesteps 1e5 --eval-every 5000 --eval-episodes 5"
     blind = "--sequence-length 4 --total-timesteps 6e4 --eval-every 5000"
-    return {
-        "sac": [
-            Experiment("sac", "HalfCheetah-v5", f"{fast} --target-return 5000", (4, 5, 6), "sac_fast"),
-            Experiment("sac", "Hopper-v5", f"{fast} --total-timesteps 1e5", (4, 5, 6), "sac_fast"),
-            Experiment(
-                "sac", "HalfCheetah-v5", "--total-timesteps 1e5 --eval-every 1e4 --eval-episodes 5", (1,)
-            ),
-        ],
-        "memory": [
-            Experiment("r2d2", "tasks:blind_cartpole", blind, name="stored_state"),
-            Experiment(
-                "r2d2", "tasks:blind_cartpole", f"{blind} --no-stored-state --burn-in 0", name="zero_state"
-            ),
-        ],
-        "foraging": [
-            Experiment(
-                "sebulba_ippo",
-                "Foraging-8x8-2p-1f-v3",
-                "--target-return 0.95 --eval-episodes 200 --eval-every 1e5",
-            ),
-        ],
-    }
+    foraging = "--total-timesteps 3e5 --eval-episodes 200 --eval-every 1e5"
+    return [
+        # The published curve is the first tenth of a run, in which the learning rate hardly falls.
+        Experiment("sebulba_ppo", "Breakout-v5", "--total-timesteps 1e6 --no-anneal-lr", (1,)),
+        Experiment("sac", "HalfCheetah-v5", brief, (1, 2)),
+        Experiment("anakin_ppo", "Breakout-MinAtar", "--num-seeds 3", (1,)),
+        Experiment("sebulba_ippo", "rware-tiny-2ag-v2", "--no-anneal-lr", (1,)),
+        Experiment("sebulba_ppo", "HalfCheetah-v5 Hopper-v5 Walker2d-v5"),
+        Experiment("sac", "HalfCheetah-v5 Hopper-v5", f"--preset fast {brief}", (4, 5, 6), "sac_fast"),
+        Experiment("sebulba_ippo", "Foraging-8x8-2p-1f-v3", foraging),
+        Experiment("r2d2", "tasks:blind_cartpole", blind, name="stored_state"),
+        Experiment(
+            "r2d2", "tasks:blind_cartpole", f"{blind} --no-stored-state --burn-in 0", name="zero_state"
+        ),
+        Experiment("r2d2", "CartPole-v1", "--total-timesteps 1e5"),
+        Experiment("sac", "CartPole-v1", "--total-timesteps 3e4"),
+        Experiment("sebulba_ppo", "CartPole-v1 Acrobot-v1"),
+        Experiment("anakin_ppo", "CartPole-v1 Acrobot-v1 Pendulum-v1", "--num-seeds 8", (1,)),
+    ]
 
 
-def commands(suite: list[Experiment], folder: Path) -> Iterator[list[str]]:
+ATARI_57 = """Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling
+    Boxing Breakout Centipede ChopperCommand CrazyClimber Defender DemonAttack DoubleDunk Enduro FishingDerby
+    Freeway Frostbite Gopher Gravitar Hero IceHockey Jamesbond Kangaroo Krull KungFuMaster MontezumaRevenge
+    MsPacman NameThisGame Phoenix Pitfall Pong PrivateEye Qbert Riverraid RoadRunner Robotank Seaquest Skiing
+    Solaris SpaceInvaders StarGunner Surround Tennis TimePilot Tutankham UpNDown Venture VideoPinball
+    WizardOfWor YarsRevenge Zaxxon"""
+MUJOCO = """Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum Pusher
+    Reacher Swimmer Walker2d"""
+
+
+def full_suite() -> list[Experiment]:
+    """For a GPU: every script's defaults."""
+    atari, mujoco = (" ".join(f"{name}-v5" for name in names.split()) for names in (ATARI_57, MUJOCO))
+    return [
+        Experiment("sebulba_ppo", f"{mujoco} {atari}"),
+        Experiment("sac", mujoco),
+        Experiment("r2d2", atari),
+    ]
+
+
+SUITES = {"small": small_suite(), "full": full_suite()}
+
+
+def commands(suite: list[Experiment], folder: Path, match: str = "") -> Iterator[list[str]]:
     for script, env_ids, flags, seeds, name in suite:
         for env_id in env_ids.split():
             for seed in seeds:
                 run_dir = folder / f"{env_id.replace(':', '_')}__{name or script}__{seed}"
                 own = ["--env-id", env_id, "--seed", str(seed), "--exp-name", name or script]
                 path = ROOT / "algos" / f"{script}.py"
-                yield [str(path), *own, *shlex.split(flags), "--run-dir", str(run_dir), "--auto-resume"]
+                if match in run_dir.name or match == script:
+                    yield [str(path), *own, *shlex.split(flags), "--run-dir", str(run_dir), "--auto-resume"]
 
 
-def run_suite(suite: list[Experiment], folder: Path) -> int:
+def run_all(runs: list[list[str]], jobs: int = 1) -> int:
     """The exit status. A run that fails does not hold up the others; one that is stopped ends the suite."""
     search_path = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
-    failures = 0
-    for command in commands(suite, folder):
-        print(f"\npython {shlex.join(command)}", flush=True)
-        with subprocess.Popen(
-            [sys.executable, *command], env=os.environ | {"PYTHONPATH": search_path}
-        ) as run:
-            try:
-                run.wait()
-            except KeyboardInterrupt:  # which the run got too; it saves first
-                run.wait()
-                return 130
-        if run.returncode > 128:
-            return run.returncode
-        failures += run.returncode != 0
-    if failures:
-        print(f"error: {failures} run(s) failed; see above, then repeat this command.", file=sys.stderr)
-    return min(failures, 1)
+    environment = os.environ | {"PYTHONPATH": search_path}
+    if jobs > 1:  # each takes its share of XLA's threads, and leaves the others room on a GPU
+        threads = str(max(1, (os.cpu_count() or 1) // jobs))
+        environment = {"PJRT_NPROC": threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment
+    stops: list[int] = []  # exit statuses that tell of a signal
+    started: list[subprocess.Popen[str]] = []
+    starting = threading.RLock()
+
+    def run(command: list[str]) -> bool:
+        with starting:
+            if stops:
+                return False
+            print(f"python {shlex.join(command)}", flush=True)
+            held: int | None = subprocess.PIPE if jobs > 1 else None  # so that outputs do not mix
+            # In its own session, Ctrl-C reaches a run only through `stop`: a second signal would kill it.
+            process = subprocess.Popen(
+                [sys.executable, *command],
+                env=environment,
+                stdout=held,
+                stderr=subprocess.STDOUT,
+                text=True,
+                start_new_session=True,
+            )
+            started.append(process)
+        print(process.communicate()[0] or "", flush=True)
+        if process.returncode > 128:
+            stops.append(process.returncode)
+        return process.returncode == 0
+
+    def stop(number: int, _: object) -> None:
+        with starting:
+            stops.append(128 + number)
+            for process in started:
+                process.terminate()  # it saves first
+
+    names = [name for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, stop) for number in (getattr(signal, name) for name in names)}
+    try:
+        with ThreadPoolExecutor(jobs) as pool:
+            failed = [command[-2] for command, good in zip(runs, pool.map(run, runs)) if not good]
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if failed and not stops:
+        print(f"error: {', '.join(failed)} failed; see above, then repeat this command.", file=sys.stderr)
+    return stops[0] if stops else int(bool(failed))
 
 
-def main(suite: str, /, runs: Path = Path("runs"), dry_run: bool = False) -> None:
+def fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def main(
+    suite: str, /, match: str = "", jobs: int = 1, runs: Path = Path("runs"), dry_run: bool = False
+) -> None:
     """Runs a suite.
 
     Args:
-        suite: its name; a wrong one gets the list
-        runs: where its folder goes
+        suite: small (about two hours on 2 cores) or full (Atari and MuJoCo, for a GPU)
+        match: only the runs of this script, or with this text in their <env>__<name>__<seed>
+        jobs: runs at a time; on a CPU, one per core does the most
+        runs: where the suite's folder goes
         dry_run: only print the commands
     """
-    if suite not in (known := experiments()):
-        print(f"error: there is no suite {suite!r}; give one of {', '.join(known)}.", file=sys.stderr)
-        sys.exit(2)
+    if suite not in SUITES:
+        fail(f"there is no suite {suite!r}; give one of {', '.join(SUITES)}.")
+    if jobs < 1:
+        fail(f"--jobs is {jobs}; give 1 or more.")
+    if not (chosen := list(commands(SUITES[suite], runs / suite, match))):
+        fail(f"no run of the {suite} suite matches {match!r}; --dry-run without --match lists them.")
     if dry_run:
-        print(
-            *(f"python {shlex.join(command)}" for command in commands(known[suite], runs / suite)), sep="\n"
-        )
+        print(*(f"python {shlex.join(command)}" for command in chosen), sep="\n")
     else:
-        sys.exit(run_suite(known[suite], runs / suite))
+        sys.exit(run_all(chosen, jobs))
 
 
 if __name__ == "__main__":

@@ -63,13 +63,38 @@ def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():
 def test_a_suite_resumes_skips_and_goes_on_after_a_failure(capfd):
     call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --total-timesteps 512 --run-dir CartPole-v1__sebulba_ppo__1")
     suite = [learning.Experiment("sebulba_ppo", "CartPole-v1", QUICK["sebulba_ppo"], (-1, 1, 1))]
-    assert learning.run_suite(suite, Path()) == 1
+    assert learning.run_all(list(learning.commands(suite, Path()))) == 1
     output = capfd.readouterr().out
     assert "resuming at step 512" in output and output.count("nothing to do") == 1
 
 
+def test_a_stopped_suite_stops_its_runs_and_starts_no_more(capfd):
+    """Stand-ins for runs: the second signals the suite once the first is running beside it."""
+    wait = "import os, signal, sys, time; signal.signal(15, lambda *_: sys.exit('saved'))"
+    first = f"{wait}; open('began', 'x'); time.sleep(60)"
+    second = f"{wait}\nwhile not os.path.exists('began'): time.sleep(0.01)"
+    second += f"\nos.kill({os.getpid()}, 2); time.sleep(60)"
+    runs = [["-c", code, "folder", "--auto-resume"] for code in (first, second, "open('third', 'x')")]
+    assert learning.run_all(runs, jobs=2) == 130
+    assert capfd.readouterr().out.splitlines().count("saved") == 2 and not Path("third").exists()
+
+
+def test_a_suite_is_narrowed_by_script_or_name(capsys):
+    learning.main("small", match="r2d2", dry_run=True)
+    assert capsys.readouterr().out.count("r2d2.py") == 9
+    learning.main("full", match="Pong-v5__r2d2", dry_run=True)
+    assert len(capsys.readouterr().out.splitlines()) == 3
+    with pytest.raises(SystemExit, match="2"):
+        learning.main("small", match="Pong")
+
+
+def test_the_full_suite_names_envs_that_exist():
+    named = {env_id for experiment in learning.SUITES["full"] for env_id in experiment.env_ids.split()}
+    assert len(named) == 57 + 11 and named <= set(utils.import_envpool().list_all_envs())
+
+
 def test_every_command_of_every_suite_parses():
-    for suite in learning.experiments().values():
+    for suite in learning.SUITES.values():
         commands = list(learning.commands(suite, Path()))
         assert len({command[-2] for command in commands}) == len(commands)
         for path, *flags in commands:

@@ -370,12 +370,12 @@ class Frames:
 
     def add(self, env: int, obs: np.ndarray) -> int:
         """Stores what is new in `obs`, and returns the position of its first plane."""
-        planes, end = obs.reshape(self.depth, -1), self.written[env]
-        for shared in reversed(range(min(self.depth, end + 1))):
-            rows = np.arange(end - shared, end - shared + self.depth) % len(self.planes)
-            if np.array_equal(self.planes[rows[:shared], env], planes[:shared]):
-                break
-        self.planes[rows[shared:], env] = planes[shared:]
+        planes, end, ring = obs.reshape(self.depth, -1), int(self.written[env]), self.planes[:, env]
+        shared = min(self.depth - 1, end)
+        while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
+            shared -= 1
+        for position, plane in enumerate(planes[shared:], end):
+            ring[position % len(ring)] = plane
         self.written[env] += self.depth - shared
         return end - shared
 

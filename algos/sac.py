@@ -384,12 +384,12 @@ class Frames:
 
     def add(self, env: int, obs: np.ndarray) -> int:
         """Stores what is new in `obs`, and returns the position of its first plane."""
-        planes, end = obs.reshape(self.depth, -1), self.written[env]
-        for shared in reversed(range(min(self.depth, end + 1))):
-            rows = np.arange(end - shared, end - shared + self.depth) % len(self.planes)
-            if np.array_equal(self.planes[rows[:shared], env], planes[:shared]):
-                break
-        self.planes[rows[shared:], env] = planes[shared:]
+        planes, end, ring = obs.reshape(self.depth, -1), int(self.written[env]), self.planes[:, env]
+        shared = min(self.depth - 1, end)
+        while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
+            shared -= 1
+        for position, plane in enumerate(planes[shared:], end):
+            ring[position % len(ring)] = plane
         self.written[env] += self.depth - shared
         return end - shared
 
@@ -416,13 +416,8 @@ class Replay:
     def __init__(self, args: Args, spaces: utils.Spaces) -> None:
         self.args, self.num_actions, self.rows = args, spaces.num_actions, args.buffer_size // args.num_envs
         self.num_envs = args.num_envs // args.num_processes  # each process has its own shard
-        fields = [
-            ("obs", "i8"),
-            ("next_obs", "i8"),
-            ("action", "f4", (spaces.action_width,)),
-            ("reward", "f4"),
-        ]
-        fields += [("terminated", "?"), ("truncated", "?")]
+        fields = [("obs", "i8"), ("next_obs", "i8"), ("action", "f4", (spaces.action_width,))]
+        fields += [("reward", "f4"), ("terminated", "?"), ("truncated", "?")]
         planes = planes_per_image(args, spaces) if spaces.pixels else 2  # a final and a first vector
         self.nbytes = utils.require_replay_fits(args, np.dtype(fields).itemsize + planes * spaces.plane_bytes)
         self.frames = Frames(spaces, self.num_envs, int(self.rows * planes))
@@ -527,12 +522,11 @@ class Actor(threading.Thread):
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
         noise, rows = draw_noise(self.rngs, self.args.num_steps, envs.spaces), []
-        random_actions = envs.spaces.random_actions(self.rngs, self.args.num_steps)
         for t in range(self.args.num_steps):
             if self.stopping:
                 raise InterruptedError
             if self.step + t * self.args.num_envs < self.args.learning_starts:
-                action = random_actions[t]
+                action = envs.spaces.random_actions(self.rngs, 1)[0]
             else:
                 action = np.asarray(act(self.network, policy, self.obs, noise[t]))
             step = envs.step(action)

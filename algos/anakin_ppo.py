@@ -202,7 +202,8 @@ class Dense(nn.Module):
 
 @jax.custom_vjp
 def matmul(kernel: Array, x: Array) -> Array:
-    return kernel @ x
+    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
+    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
 
 
 def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
@@ -428,9 +429,31 @@ def draw_noise(key: Array, shape: tuple[int, ...], spaces: utils.Spaces) -> Arra
     return (jax.random.gumbel if spaces.discrete else jax.random.normal)(key, (*shape, spaces.num_actions))
 
 
-def act(network: Network, policy: Policy, obs: Array, noise: Array) -> Array:
-    """The action for one raw observation."""
-    return network.apply(policy.params, preprocess(obs[None], policy.obs_moments))[0].sample(noise)[0]
+def act(network: Network, policy: Policy, obs: Array, noise: Array) -> tuple[Array, Array]:
+    """The action for one raw observation, and its log-probability."""
+    dist, _ = network.apply(policy.params, preprocess(obs[None], policy.obs_moments))
+    action = dist.sample(noise)
+    return action[0], dist.log_prob(action)[0]
+
+
+def values(network: Network, policy: Policy, obs: Array, final_obs: Array, truncated: Array) -> Array:
+    """Of one env's observations and of what followed each, [T] twice.
+
+    What follows is the next observation, but for the last step and at a time limit. (After a termination
+    the value is not used.) So only those few final observations go through the network.
+    """
+
+    def value_of(obs: Array) -> Array:
+        return network.apply(policy.params, preprocess(obs, policy.obs_moments))[1]
+
+    def fill_in(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        next_value, missing = carry
+        t = missing.argmax()
+        return next_value.at[t].set(value_of(final_obs[t, None])[0]), missing.at[t].set(False)
+
+    value = value_of(obs)
+    start = jnp.roll(value, -1), truncated.at[-1].set(True)
+    return value, lax.while_loop(lambda carry: carry[1].any(), fill_in, start)[0]
 
 
 def choose(condition: Array, a: Any, b: Any) -> Any:
@@ -448,12 +471,12 @@ def collect(
 
     def advance(actor: ActorState, drawn: tuple[Any, ...]) -> tuple[ActorState, tuple[Any, ...]]:
         step_key, noise, first = drawn
-        action = act(network, policy, actor.obs, noise)
+        action, log_prob = act(network, policy, actor.obs, noise)
         env_state, step, info = env.step(step_key, actor.env_state, action, first)
         sums = actor.sums * jnp.array([args.gamma, 1, 1]) + jnp.array([step.reward, step.reward, 1])
         kept = jnp.where(step.terminated | step.truncated, 0, sums)
         # One array, since each costs a write at every step.
-        small = jnp.hstack([step.reward, step.terminated, step.truncated, sums, action])
+        small = jnp.hstack([step.reward, step.terminated, step.truncated, sums, log_prob, action])
         return ActorState(actor.key, env_state, step.obs, kept), (actor.obs, step.final_obs, small, info)
 
     key, step_key, noise_key, reset_key = jax.random.split(actor.key, 4)
@@ -461,12 +484,10 @@ def collect(
     firsts = jax.vmap(env.reset)(jax.random.split(reset_key, args.num_steps))
     drawn = jax.random.split(step_key, args.num_steps), noise, firsts
     actor, (obs, final_obs, small, info) = lax.scan(advance, actor._replace(key=key), drawn)
-    (reward, terminated, truncated, so_far, returns, lengths), action = small.T[:6], small[:, 6:]
+    (reward, terminated, truncated, so_far, returns, lengths, log_prob), action = small.T[:7], small[:, 7:]
     terminated, truncated = terminated > 0, truncated > 0
 
-    dist, value = network.apply(policy.params, preprocess(obs, policy.obs_moments))
-    next_value = network.apply(policy.params, preprocess(final_obs, policy.obs_moments))[1]
-    log_prob = dist.log_prob(action)
+    value, next_value = values(network, policy, obs, final_obs, truncated)
     rollout = Rollout(obs, action, log_prob, value, next_value, reward, terminated, truncated, so_far)
     episodes = info | {"charts/episodic_return": returns, "charts/episodic_length": lengths, "episodes": 1.0}
     return actor, rollout, {tag: jnp.where(terminated | truncated, x, 0).sum() for tag, x in episodes.items()}
@@ -705,7 +726,7 @@ def train(args: Args, env: Env, mesh: Mesh, run: utils.Run) -> None:
 @functools.partial(jax.jit, static_argnums=1)
 def play_step(args: Args, env: Env, policy: Policy, key: Array, state: Any, obs: Array) -> tuple[Any, ...]:
     key, step_key, noise_key = jax.random.split(key, 3)
-    action = act(make_network(args, env.spaces), policy, obs, draw_noise(noise_key, (), env.spaces))
+    action, _ = act(make_network(args, env.spaces), policy, obs, draw_noise(noise_key, (), env.spaces))
     state, step, _ = env.step(step_key, state, action, (obs, state))
     return (key, state, step.obs), step.reward, step.terminated | step.truncated
 
@@ -778,7 +799,7 @@ class SavedPolicy:
     def __call__(self, obs: Any) -> Any:
         draw = self.rng.gumbel if self.spaces.discrete else self.rng.normal
         noise = draw(size=self.spaces.num_actions) * (not self.deterministic)
-        action = self.act(self.policy, self.spaces.observe(obs)[0], noise)
+        action, _ = self.act(self.policy, self.spaces.observe(obs)[0], noise)
         action = self.spaces.env_actions(np.asarray(action)[None])[0]
         return int(action) if self.spaces.discrete else action
 
@@ -826,7 +847,8 @@ def make_mesh(args: Args) -> Mesh:
 
 
 def find_env_class(env_id: str) -> Any:
-    import gymnax
+    with utils.deferred("seaborn"):  # a second of start-up, for the colours of one env
+        import gymnax
 
     module, _, name = env_id.rpartition(":")
     user = utils.import_user_module(module) if module else None  # which may also register an id

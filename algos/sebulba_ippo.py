@@ -202,7 +202,8 @@ class Dense(nn.Module):
 
 @jax.custom_vjp
 def matmul(kernel: Array, x: Array) -> Array:
-    return kernel @ x
+    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
+    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
 
 
 def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:

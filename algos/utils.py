@@ -30,6 +30,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 import uuid
 import warnings
 from collections import Counter, defaultdict, deque
@@ -209,6 +210,7 @@ def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn
     """Runs a script from the command line and turns its end into an exit status."""
     args = parse_flags(cls, defaults, sys.argv[1:], sys.modules[cls.__module__].__doc__)
     gc.freeze()  # or each full collection would walk over all that the imports made
+    gc.set_threshold(50_000)  # importing and tracing make many objects and little garbage
     status: Any = 1
     problem = ""
     try:
@@ -510,6 +512,27 @@ def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
     """A hash, so that no two runs, envs or restarts share a stream, as they do with seed + index."""
     entropy = np.random.SeedSequence([seed, index, start, *purpose.encode()])
     return int(entropy.generate_state(1)[0] >> 1)
+
+
+@contextlib.contextmanager
+def deferred(name: str) -> Iterator[None]:
+    """Within the block, `import name` gives a stand-in that imports the real module on its first use."""
+
+    def withdraw() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+    def real(attribute: str) -> Any:
+        withdraw()
+        return getattr(importlib.import_module(name), attribute)
+
+    stand_in = types.ModuleType(name)
+    vars(stand_in)["__getattr__"] = real
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        withdraw()
 
 
 def import_envpool() -> Any:

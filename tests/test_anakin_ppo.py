@@ -49,8 +49,22 @@ def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cl
     assert rollout.truncated.tolist() == [0, 0, 1, 0, 0, 1, 0] and not rollout.terminated.any()
     assert (rollout.return_so_far / pay).tolist() == [1, 1.5, 1.75, 1, 1.5, 1.75, 1]
     assert_allclose(rollout.next_value, network.apply(policy.params, rollout.obs + 1)[1], atol=1e-5)
+    dist, value = network.apply(policy.params, rollout.obs)
+    assert_allclose((rollout.value, rollout.log_prob), (value, dist.log_prob(rollout.action)), atol=1e-5)
     assert (episodes["episodes"], episodes["charts/episodic_return"]) == (2, 6 * pay)
     assert after.env_state.luck != actor.env_state.luck
+
+
+def test_the_values_of_what_followed_are_those_of_every_final_observation():
+    network, rng = ppo.Network(2, True, False, (8,), False), np.random.default_rng(0)
+    policy = ppo.Policy(network.init(jax.random.key(0), np.zeros((1, 3))), None)
+    final_obs, firsts = rng.normal(size=(2, 5, 12, 3))
+    truncated = rng.random((5, 12)) < np.linspace(0, 1, 5)[:, None]  # from never to at every step
+    obs = np.roll(np.where(truncated[..., None], firsts, final_obs), 1, axis=1)
+    obs[:, 0] = firsts[:, 0]
+    both = jax.vmap(functools.partial(ppo.values, network, policy))(obs, final_obs, truncated)
+    for ours, x in zip(both, (obs, final_obs)):
+        assert_allclose(ours.ravel(), network.apply(policy.params, x.reshape(-1, 3))[1], atol=1e-5)
 
 
 def test_each_seed_is_the_single_run_with_that_seed():

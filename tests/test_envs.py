@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import envpool
 import numpy as np
@@ -116,3 +118,15 @@ def test_actions_span_the_envs_bounds():
         [8, -3],
         [10, -1],
     ]
+
+
+def test_a_deferred_module_is_imported_at_its_first_use(monkeypatch, capsys):
+    Path("slow_module.py").write_text("print('imported'); colour = 3")
+    monkeypatch.syspath_prepend(".")
+    with utils.deferred("slow_module"):
+        import slow_module
+    assert "slow_module" not in sys.modules and not capsys.readouterr().out
+    assert slow_module.colour == 3 and capsys.readouterr().out == "imported\n"
+    with utils.deferred("slow_module"):  # one that is there already stays
+        assert sys.modules["slow_module"].colour == 3
+    assert sys.modules.pop("slow_module") is not slow_module and not capsys.readouterr().out

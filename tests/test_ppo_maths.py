@@ -113,9 +113,13 @@ def test_convolve_has_the_plain_gradient(size):
         assert_allclose(ours, expected, atol=1e-4)
 
 
-def test_matmul_has_the_plain_gradient():
-    kernel, x, dy = (np.random.default_rng(0).normal(size=shape) for shape in [(3, 4), (4, 5), (3, 5)])
-    d_kernel, dx = jax.vjp(ppo.matmul, kernel, x)[1](jnp.array(dy))
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 4), (9, 37)])
+def test_matmul_is_the_plain_product_with_its_gradient(outputs, inputs):
+    shapes = [(outputs, inputs), (inputs, 5), (outputs, 5)]
+    kernel, x, dy = (np.random.default_rng(0).normal(size=shape) for shape in shapes)
+    y, gradient = jax.vjp(ppo.matmul, kernel, x)
+    d_kernel, dx = gradient(jnp.array(dy))
+    assert_allclose(y, kernel @ x, atol=1e-4)
     assert_allclose(d_kernel, dy @ x.T, atol=1e-5)
     assert_allclose(dx, kernel.T @ dy, atol=1e-5)
 

@@ -235,22 +235,6 @@ def conv(features: int, size: int) -> nn.Conv:
     return nn.Conv(features, (size, size), padding="VALID", kernel_init=init, conv_general_dilated=product)
 
 
-@jax.custom_vjp
-def convolve(x: Array, kernel: Array) -> Array:
-    """On a CPU, JAX's own gradient of this is 100 times slower inside `scan`: only this layout is fast."""
-    return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
-def convolve_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    margin = (len(kernel) - 1,) * 2
-    dx = convolve(jnp.pad(dy, [(0, 0), margin, margin, (0, 0)]), kernel[::-1, ::-1].swapaxes(2, 3))
-    return dx, convolve(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
-
-
-convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), convolve_gradient)
-
-
 # ---------------------------------------------------------------------------------------------- Maths
 
 
@@ -800,6 +784,25 @@ class SavedPolicy:
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
     """A run's latest or best policy. It keeps evaluation's small epsilon, unless `deterministic`."""
     return SavedPolicy(utils.load_checkpoint(run_dir, __file__, best), deterministic)
+
+
+# -------------------------------------------------------------------- Products that are fast on a CPU
+
+
+@jax.custom_vjp
+def convolve(x: Array, kernel: Array) -> Array:
+    """On a CPU, JAX's own gradient of this is 100 times slower inside `scan`: only this layout is fast."""
+    return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def convolve_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    margin = (len(kernel) - 1,) * 2
+    dx = convolve(jnp.pad(dy, [(0, 0), margin, margin, (0, 0)]), kernel[::-1, ::-1].swapaxes(2, 3))
+    return dx, convolve(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
+
+
+convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), convolve_gradient)
 
 
 # ----------------------------------------------------------------------------------------------- Main

@@ -200,22 +200,6 @@ class Dense(nn.Module):
         return matmul(kernel, x) + self.param("bias", nn.initializers.zeros, (self.features, 1))
 
 
-@jax.custom_vjp
-def matmul(kernel: Array, x: Array) -> Array:
-    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
-    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
-
-
-def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    kernel, x = inputs
-    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
-    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
-    return dy @ x.T, transposed @ dy
-
-
-matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
-
-
 # ---------------------------------------------------------------------------------------------- Maths
 
 
@@ -964,18 +948,15 @@ class SavedPolicy:
     def __call__(self, obs: Any, info: dict[Any, Any] | None = None) -> Any:
         """Pass the env's `info` too if that is where it puts action masks."""
         agents, by_name = self.spaces.agents, isinstance(obs, dict)
-        views, infos = (
-            (obs, info or {}) if by_name else (dict(enumerate(obs)), split_info(info or {}, agents))
-        )
+        views = obs if by_name else dict(enumerate(obs))
+        infos = (info or {}) if by_name else split_info(info or {}, agents)
         noise = draw_noise([self.rng], 1, self.spaces)[0] * (not self.deterministic)
         inputs = self.spaces.observe([View(views, infos, list(views), None)])
         output = act(self.network, self.policy, *inputs, noise)
         (actions,) = self.spaces.env_actions(np.asarray(output)[..., 2:])
-        return (
-            {agent: actions[agent] for agent in agents if agent in obs}
-            if by_name
-            else tuple(actions.values())
-        )
+        if by_name:
+            return {agent: actions[agent] for agent in agents if agent in obs}
+        return tuple(actions.values())
 
     def reset(self) -> None:
         """Call at the start of an episode. This policy has no memory to clear."""
@@ -984,6 +965,25 @@ class SavedPolicy:
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
     """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
     return SavedPolicy(utils.load_checkpoint(run_dir, __file__, best), deterministic)
+
+
+# -------------------------------------------------------------------- Products that are fast on a CPU
+
+
+@jax.custom_vjp
+def matmul(kernel: Array, x: Array) -> Array:
+    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
+    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
+
+
+def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    kernel, x = inputs
+    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
+    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
+    return dy @ x.T, transposed @ dy
+
+
+matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -1043,11 +1043,8 @@ def check(args: Args, spaces: Spaces) -> None:
         "a minibatch of one step has no spread of advantages; lower --num-minibatches, or use --no-norm-adv.",
     )
     own_steps = steps // args.num_processes
-    size = (
-        (spaces.blank_obs.nbytes + 64 * len(spaces.agents))
-        * (4 + args.policy_lag)
-        * max(own_steps, args.eval_episodes)
-    )
+    step_bytes = spaces.blank_obs.nbytes + 64 * len(spaces.agents)
+    size = step_bytes * (4 + args.policy_lag) * max(own_steps, args.eval_episodes)
     utils.require_memory(size, "a rollout and its copies", "lower --num-envs, --num-steps or --eval-episodes")
     widths = (spaces.blank_obs.shape[-1], *args.hidden_sizes)
     rows = len(spaces.agents) * steps // args.num_minibatches

@@ -203,22 +203,6 @@ class Dense(nn.Module):
         return matmul(kernel, x) + self.param("bias", nn.initializers.zeros, (self.features, 1))
 
 
-@jax.custom_vjp
-def matmul(kernel: Array, x: Array) -> Array:
-    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
-    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
-
-
-def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    kernel, x = inputs
-    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
-    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
-    return dy @ x.T, transposed @ dy
-
-
-matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
-
-
 def space_to_depth(x: Array, block: int) -> Array:
     """[B, H, W, C] -> [B, H / block, W / block, block * block * C], dropping any remainder."""
     height, width = x.shape[1] // block, x.shape[2] // block
@@ -231,22 +215,6 @@ def conv(features: int, size: int) -> nn.Conv:
     product = (lambda x, kernel, *_, **__: convolve(x, kernel)) if jax.default_backend() == "cpu" else None
     init = nn.initializers.orthogonal(math.sqrt(2))
     return nn.Conv(features, (size, size), padding="VALID", kernel_init=init, conv_general_dilated=product)
-
-
-@jax.custom_vjp
-def convolve(x: Array, kernel: Array) -> Array:
-    """On a CPU, JAX's own gradient of this is 100 times slower inside `scan`: only this layout is fast."""
-    return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
-def convolve_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    margin = (len(kernel) - 1,) * 2
-    dx = convolve(jnp.pad(dy, [(0, 0), margin, margin, (0, 0)]), kernel[::-1, ::-1].swapaxes(2, 3))
-    return dx, convolve(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
-
-
-convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), convolve_gradient)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -713,6 +681,41 @@ class SavedPolicy:
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
     """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
     return SavedPolicy(utils.load_checkpoint(run_dir, __file__, best), deterministic)
+
+
+# -------------------------------------------------------------------- Products that are fast on a CPU
+
+
+@jax.custom_vjp
+def matmul(kernel: Array, x: Array) -> Array:
+    # A wide input lies batch first in memory, and a CPU does better to transpose the narrow result.
+    return (x.T @ kernel.T).T if len(x) > 4 * len(kernel) > 32 else kernel @ x
+
+
+def matmul_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    kernel, x = inputs
+    # Transposed in memory: folded into the product, the transpose would halve its speed on a CPU.
+    transposed = lax.optimization_barrier(kernel.T.ravel()).reshape(kernel.T.shape)
+    return dy @ x.T, transposed @ dy
+
+
+matmul.defvjp(lambda kernel, x: (matmul(kernel, x), (kernel, x)), matmul_gradient)
+
+
+@jax.custom_vjp
+def convolve(x: Array, kernel: Array) -> Array:
+    """On a CPU, JAX's own gradient of this is 100 times slower inside `scan`: only this layout is fast."""
+    return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def convolve_gradient(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    margin = (len(kernel) - 1,) * 2
+    dx = convolve(jnp.pad(dy, [(0, 0), margin, margin, (0, 0)]), kernel[::-1, ::-1].swapaxes(2, 3))
+    return dx, convolve(x.swapaxes(0, 3), dy.transpose(1, 2, 0, 3)).transpose(1, 2, 0, 3)
+
+
+convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), convolve_gradient)
 
 
 # ----------------------------------------------------------------------------------------------- Main

@@ -1076,13 +1076,8 @@ class Run:
     def __init__(
         self, args: Any, script: str, state: Any, spaces: Any, replay: dict[str, np.ndarray] | None = None
     ) -> None:
-        self.args, self.script, self.state, self.spaces, self.replay = (
-            args,
-            Path(script),
-            state,
-            spaces,
-            replay,
-        )
+        self.args, self.script, self.state = args, Path(script), state
+        self.spaces, self.replay = spaces, replay
         self.step, self.saved_step, self.idle, self.leads = 0, 0, False, leads()
         self.signal = self.own_signal = 0  # the one that all processes know of, and the one sent to this
         self.evaluations: list[tuple[int, float]] = []  # (step, mean return)

@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,29 @@ class Log:
         self.write(step, "charts/SPS", step / (time.monotonic() - self.began))
 
 
+def pooled(env_id: str, count: int) -> Any:
+    """envpool behind Stable-Baselines3's interface. To save it time, the steps that reset stay in."""
+    import envpool
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+    atari = {"episodic_life": True, "reward_clip": True} if env_id == "Breakout-v5" else {"num_threads": 1}
+    pool = envpool.make(env_id, "gymnasium", num_envs=count, **atari)
+
+    class Pooled(DummyVecEnv):
+        def __init__(self) -> None:
+            self.envs = [pool] * count
+            VecEnv.__init__(self, count, pool.observation_space, pool.action_space)
+
+        def reset(self) -> Any:
+            return pool.reset()[0]
+
+        def step_wait(self) -> Any:
+            obs, reward, terminated, truncated, _ = pool.step(self.actions)
+            return obs, reward, terminated | truncated, [{}] * count
+
+    return Pooled()
+
+
 def sb3_ppo(args: Any, log: Log) -> None:
     """128 steps a rollout, 4 epochs of 4 minibatches, and the default networks, which are ours too."""
     import ale_py  # noqa: F401 (registers the games)
@@ -36,11 +60,17 @@ def sb3_ppo(args: Any, log: Log) -> None:
 
     steps = args.num_envs * 128
     same: dict[str, Any] = {"n_steps": 128, "batch_size": steps // 4, "n_epochs": 4, "ent_coef": 0.01}
-    if args.env_id == "Breakout-v5":  # ALE's name for what envpool calls so: frame skip 4, no sticky actions
+    pixels = args.env_id == "Breakout-v5"
+    if args.envpool:
+        envs = pooled(args.env_id, args.num_envs)
+    elif pixels:  # ALE's name for what envpool calls so: frame skip 4, no sticky actions
         envs = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", args.num_envs, args.seed), 4)
+    else:
+        envs = make_vec_env(args.env_id, args.num_envs)
+    if pixels:
         model = PPO("CnnPolicy", envs, 2.5e-4, clip_range=0.1, clip_range_vf=0.1, seed=args.seed, **same)
     else:
-        model = PPO("MlpPolicy", make_vec_env(args.env_id, args.num_envs), 1e-3, seed=args.seed, **same)
+        model = PPO("MlpPolicy", envs, 1e-3, seed=args.seed, **same)
     model.set_logger(Logger(None, []))  # or each call of `learn` makes a folder
     while model.num_timesteps < args.total_timesteps:
         model.learn(steps, reset_num_timesteps=False)
@@ -118,6 +148,30 @@ def matmul(args: Any, log: Log) -> None:
         log.cycle(done := done + 2 * size**3 // 10**9)
 
 
+def limit(args: Any, log: Log) -> None:
+    """The work that no learner can avoid: `--flops` a step as one large product, and any envs at random."""
+    import jax
+    import numpy as np
+
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "algos"))
+    import utils
+
+    utils.tune_process()
+    size, steps = 2000, args.total_timesteps // 8
+    x, product = jax.numpy.ones((round(args.flops * steps / (2 * size**2)), size)), jax.jit(jax.numpy.dot)
+    kernel, actions = jax.numpy.ones((size, size)), np.zeros(0)
+    if args.env_id:
+        args.env_backend, args.env_kwargs = "envpool", {}
+        envs, rngs = utils.Envs(args, range(args.num_envs)), np.random.default_rng(0).spawn(args.num_envs)
+        actions = envs.spaces.random_actions(rngs, steps // args.num_envs)
+        envs.reset()
+    for cycle in range(1, 9):
+        for action in actions:
+            envs.step(action)
+        product(x, kernel).block_until_ready()
+        log.cycle(cycle * steps)
+
+
 def play_at_random(env_id: str, count: int, steps: int, progress: Any) -> None:
     import gymnasium as gym
     import numpy as np
@@ -148,7 +202,7 @@ def random_teams(args: Any, log: Log) -> None:
         time.sleep(0.1)
 
 
-PEERS = {peer.__name__: peer for peer in (sb3_ppo, rejax_ppo, sb3_sac, sbx_sac, matmul, random_teams)}
+PEERS = {peer.__name__: peer for peer in (sb3_ppo, rejax_ppo, sb3_sac, sbx_sac, matmul, limit, random_teams)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -157,6 +211,8 @@ if __name__ == "__main__":
     parser.add_argument("--run-dir", type=Path, required=True)
     parser.add_argument("--total-timesteps", type=int, required=True)
     parser.add_argument("--num-envs", type=int, default=1)
+    parser.add_argument("--envpool", action="store_true")
+    parser.add_argument("--flops", type=float, default=0)
     parser.add_argument("--num-minibatches", type=int, default=4)
     parser.add_argument("--num-seeds", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)

@@ -34,44 +34,75 @@ def peer(name: str, flags: str, python: str = sys.executable) -> list[str]:
     return [python, str(ROOT / "benchmarks" / "peers.py"), name, *flags.split()]
 
 
-def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
-    """Case -> side -> command. Ratios are to the first side."""
-    breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 8192"
-    cartpole = "--env-id CartPole-v1 --num-envs 4 --total-timesteps"
+CNN = [20 * 20 * 32 * 256, 9 * 9 * 64 * 512, 7 * 7 * 64 * 576, 3136 * 512]  # multiplications in each layer
 
-    def anakin(flags: str, chunk: int) -> dict[str, list[str]]:
+
+def training_flops(layers: list[int]) -> int:
+    """Of one sample's forward and backward pass. Its input needs no gradient."""
+    return 2 * (3 * sum(layers) - layers[0])
+
+
+def ppo_flops(*networks: list[int]) -> int:
+    """Of the products that PPO needs for one env step: a forward pass, and 4 epochs."""
+    return sum(2 * sum(layers) + 4 * training_flops(layers) for layers in networks)
+
+
+def mlp_ppo_flops(inputs: int, actions: int) -> int:
+    return ppo_flops(*([inputs * 64, 64 * 64, 64 * outputs] for outputs in (actions, 1)))
+
+
+def sac_flops() -> int:
+    """Of one update on HalfCheetah: the target, the critics, and the policy through the critics."""
+    policy, critic = [17 * 256, 256 * 256, 256 * 12], [23 * 256, 256 * 256, 256]
+    target, through_critics = 2 * (sum(policy) + 2 * sum(critic)), 2 * 4 * sum(critic)
+    return 256 * (target + 2 * training_flops(critic) + training_flops(policy) + through_critics)
+
+
+def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
+    """Case -> side -> command. Ratios are to the first side, and shares are of the side named limit."""
+    breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 8192"
+    cartpole, pole_flops = "--env-id CartPole-v1 --num-envs 4 --total-timesteps", mlp_ppo_flops(4, 2)
+
+    def anakin(flags: str, chunk: int, flops: int) -> dict[str, list[str]]:
         """`chunk` is the default in a run of full length. The peer has tanh on every env."""
-        own = ours("anakin_ppo", f"{flags} --no-relu --chunk-cycles {chunk}")
-        return {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": own}
+        return {
+            "rejax": peer("rejax_ppo", flags, rejax_python),
+            "anakin_ppo": ours("anakin_ppo", f"{flags} --no-relu --chunk-cycles {chunk}"),
+            "limit": peer("limit", f"--flops {flops} --total-timesteps {2 * 10**11 // flops}"),
+        }
 
     def teams(flags: str) -> dict[str, list[str]]:
-        return {"random actions": peer("random_teams", flags), "sebulba_ippo": ours("sebulba_ippo", flags)}
+        return {"limit": peer("random_teams", flags), "sebulba_ippo": ours("sebulba_ippo", flags)}
 
     remote = "--env-id tasks:remote_cartpole --num-envs 4 --num-steps 64 --total-timesteps 3072"
     remote += " --hidden-sizes 512 512 --update-epochs 10"
+    minatar = "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680"
     cheetah = "--env-id HalfCheetah-v5 --total-timesteps"
     return {
         "breakout": {
-            "Stable-Baselines3": peer("sb3_ppo", breakout),
+            "SB3 on envpool": peer("sb3_ppo", f"{breakout} --envpool"),
+            "SB3": peer("sb3_ppo", breakout),
             "sebulba_ppo": ours("sebulba_ppo", breakout),
+            "limit": peer("limit", f"{breakout} --total-timesteps 2048 --flops {ppo_flops([*CNN, 512 * 5])}"),
         },
         "cartpole": {
-            "Stable-Baselines3": peer("sb3_ppo", f"{cartpole} 25600"),
+            "SB3 on envpool": peer("sb3_ppo", f"{cartpole} 25600 --envpool"),
+            "SB3": peer("sb3_ppo", f"{cartpole} 25600"),
             "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
+            "limit": peer("limit", f"{cartpole} 102400 --flops {pole_flops}"),
         },
-        "anakin-cartpole": anakin(f"{cartpole} 512000", 9),
-        "anakin-16-seeds": anakin(f"{cartpole} 51200 --num-seeds 16", 3),
-        "anakin-256-seeds": anakin(f"{cartpole} 10240 --num-seeds 256", 1),
-        "anakin-minatar": anakin(
-            "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680", 1
-        ),
+        "anakin-cartpole": anakin(f"{cartpole} 512000", 9, pole_flops),
+        "anakin-16-seeds": anakin(f"{cartpole} 51200 --num-seeds 16", 3, 16 * pole_flops),
+        "anakin-256-seeds": anakin(f"{cartpole} 10240 --num-seeds 256", 1, 256 * pole_flops),
+        "anakin-minatar": anakin(minatar, 1, mlp_ppo_flops(400, 3)),
         "sac": {
             "SBX": peer("sbx_sac", f"{cheetah} 1600"),
-            "Stable-Baselines3": peer("sb3_sac", f"{cheetah} 1200"),
+            "SB3": peer("sb3_sac", f"{cheetah} 1200"),
             "sac": ours("sac", f"{cheetah} 2560 --learning-starts 100 --policy-frequency 1"),
+            "limit": peer("limit", f"{cheetah} 512 --num-envs 4 --flops {sac_flops()}"),
         },
         "r2d2-learner": {
-            "matmul": peer("matmul", "--total-timesteps 1280"),
+            "limit": peer("matmul", "--total-timesteps 1280"),
             "r2d2": ours("r2d2", "--env-id Breakout-v5 --learning-starts 1024 --total-timesteps 3072"),
         },
         "split": {  # a learner about as slow as the envs, as overlap gives nothing where one side is all
@@ -106,10 +137,10 @@ def cycle_ends(folder: Path) -> list[tuple[int, float]]:
 
 def r2d2_update_flops(flags: dict[str, Any]) -> float:
     """Of the matrix products that the method needs on Breakout's 84 x 84 frames and 4 actions."""
-    size, first_layer = flags["recurrent_size"], 20 * 20 * 32 * 256
-    torso = first_layer + 9 * 9 * 64 * 512 + 7 * 7 * 64 * 576 + 3136 * 512
-    forward = 2 * (torso + 4 * size * (512 + 5 + size) + 2 * size * size + 5 * size)
-    backward, trained = 2 * forward - 2 * first_layer, flags["sequence_length"]  # pixels need no gradient
+    size, trained = flags["recurrent_size"], flags["sequence_length"]
+    layers = [*CNN, 4 * size * (512 + 5 + size), 2 * size * size, 5 * size]
+    forward = 2 * sum(layers)
+    backward = training_flops(layers) - forward
     rows = flags["burn_in"] + trained + flags["n_step"]
     return flags["batch_size"] * (2 * rows * forward + trained * backward)
 
@@ -150,14 +181,19 @@ def measure(command: list[str], cache: Path) -> Measurement:
 
 def report(results: dict[str, list[Measurement]], unit: str = "steps/s") -> str:
     """A Markdown table of medians. A ratio is taken within each round, as a machine's speed drifts."""
-    lines = [f"| side | {unit} | ratio (range) | first cycle, s | again, s | peak MB |", "| --- " * 6 + "|"]
-    baseline = next(iter(results.values()))
+    heads = ["side", unit, "ratio (range)", "share of the limit", "first cycle, s", "again, s", "peak MB"]
+    lines = [f"| {' | '.join(heads)} |", "| --- " * len(heads) + "|"]
+
+    def ratio(runs: list[Measurement], others: list[Measurement]) -> str:
+        ratios = [run.speed / other.speed for run, other in zip(runs, others)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})" if ratios else "-"
+
     for side, runs in results.items():
-        ratios = [run.speed / base.speed for run, base in zip(runs, baseline)]
         cells = [
             side,
             f"{statistics.median(run.speed for run in runs):,.0f}",
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+            ratio(runs, next(iter(results.values()))),
+            ratio(runs, results.get("limit", [])),
             f"{runs[0].start_up:.1f}",
             f"{statistics.median(run.start_up for run in runs[1:]):.1f}" if runs[1:] else "-",
             f"{max(run.peak_mb for run in runs):,.0f}",
@@ -185,7 +221,7 @@ def main(
         sys.exit(2)
     for name in names or known:
         results: dict[str, list[Measurement]] = {side: [] for side in known[name]}
-        unit = "GFLOP/s" if "matmul" in results else "steps/s"
+        unit = "GFLOP/s" if name == "r2d2-learner" else "steps/s"
         with tempfile.TemporaryDirectory() as caches:
             for _ in range(repeats):
                 for number, (side, command) in enumerate(known[name].items()):

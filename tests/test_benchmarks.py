@@ -5,11 +5,13 @@ import json
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import learning
 import plot
+import sebulba_ppo
 import speed
 import utils
 from harness import call
@@ -24,8 +26,21 @@ def test_speed_leaves_out_the_warm_up_and_the_last_cycle():
 def test_ratios_are_taken_within_each_round():
     peer = [speed.Measurement(rate, 1, 10) for rate in (100, 200, 400)]
     ours = [speed.Measurement(*run) for run in [(300, 9, 20), (200, 4, 30), (800, 2, 20)]]
-    table = speed.report({"peer": peer, "ours": ours})
-    assert table.splitlines()[-1] == "| ours | 300 | 2.00 (1.00-3.00) | 9.0 | 3.0 | 30 |"
+    limit = [speed.Measurement(rate, 1, 10) for rate in (600, 800, 1000)]
+    table = speed.report({"peer": peer, "limit": limit, "ours": ours})
+    assert table.splitlines()[-1] == "| ours | 300 | 2.00 (1.00-3.00) | 0.50 (0.25-0.80) | 9.0 | 3.0 | 30 |"
+
+
+def test_the_flops_of_a_limit_are_those_that_xla_counts():
+    network, x = sebulba_ppo.Network(3, True, False, (64, 64), True), np.ones((1000, 400), np.float32)
+
+    def loss(params, x):
+        dist, value = network.apply(params, x)
+        return (dist.logits**2).sum() + (value**2).sum()
+
+    params = jax.eval_shape(network.init, jax.random.key(0), x)
+    acting, epoch = (jax.jit(f).lower(params, x).cost_analysis()["flops"] for f in (loss, jax.grad(loss)))
+    assert speed.mlp_ppo_flops(400, 3) == pytest.approx((acting + 4 * epoch) / len(x), rel=0.02)
 
 
 def write_run(name, rows, env="Env-v0"):

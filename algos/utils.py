@@ -38,7 +38,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, BinaryIO, NamedTuple, NoReturn, Self, TypeVar
+from typing import Annotated, Any, BinaryIO, NamedTuple, NoReturn, Self, TypeVar, get_origin
 
 import filelock
 import gymnasium as gym
@@ -192,7 +192,8 @@ def parse_flags(cls: Any, defaults: Defaults, argv: Sequence[str], description: 
 
     shown = []  # --help shows an AUTO flag with its row of the table
     for field in dataclasses.fields(cls):
-        if field.default is AUTO and isinstance(blank := getattr(field.type, "__origin__", field.type), type):
+        blank = get_origin(field.type) or field.type
+        if field.default is AUTO and isinstance(blank, type) and blank is not types.UnionType:
             cells = zip(defaults["kind"], defaults.get(field.name, ()))
             row = ", ".join(f"{kind} {value}" for kind, value in cells if value is not AUTO)
             hint = tyro.conf.arg(help_behavior_hint=f"(default: {row or 'automatic'})")

@@ -113,7 +113,7 @@ DEFAULTS: utils.Defaults = {  # where --preset fast says AUTO, the env's kind de
     "q_lr":                 (3e-4,       1e-3,       1e-3,         AUTO),
     "n_step":               (1,          1,          1,            2),
     "tau":                  (0.005,      0.02,       0.005,        0.02),
-    "policy_frequency":     (1,          1,          2,            2),
+    "policy_frequency":     (1,          1,          1,            2),
     "target_entropy_scale": (0.89,       0.89,       1.0,          AUTO),
     "hidden_sizes":         ((256,),     (128, 128), (256, 256),   (128, 128)),
     "norm_obs":             (False,      True,       False,        True),

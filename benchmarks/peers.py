@@ -33,7 +33,7 @@ def pooled(env_id: str, count: int) -> Any:
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
     atari = {"episodic_life": True, "reward_clip": True} if env_id == "Breakout-v5" else {"num_threads": 1}
-    pool = envpool.make(env_id, "gymnasium", num_envs=count, **atari)
+    pool: Any = envpool.make(env_id, "gymnasium", num_envs=count, **atari)
 
     class Pooled(DummyVecEnv):
         def __init__(self) -> None:
@@ -159,15 +159,15 @@ def limit(args: Any, log: Log) -> None:
     utils.tune_process()
     size, steps = 2000, args.total_timesteps // 8
     x, product = jax.numpy.ones((round(args.flops * steps / (2 * size**2)), size)), jax.jit(jax.numpy.dot)
-    kernel, actions = jax.numpy.ones((size, size)), np.zeros(0)
+    kernel, actions = jax.numpy.ones((size, size)), np.zeros((0, 1))
     if args.env_id:
         args.env_backend, args.env_kwargs = "envpool", {}
         envs, rngs = utils.Envs(args, range(args.num_envs)), np.random.default_rng(0).spawn(args.num_envs)
         actions = envs.spaces.random_actions(rngs, steps // args.num_envs)
         envs.reset()
     for cycle in range(1, 9):
-        for action in actions:
-            envs.step(action)
+        for t in range(len(actions)):
+            envs.step(actions[t])
         product(x, kernel).block_until_ready()
         log.cycle(cycle * steps)
 

@@ -3,10 +3,11 @@
     python benchmarks/plot.py runs/* --output curves.png
     python benchmarks/plot.py runs/HalfCheetah* --tag eval/return --threshold 5000
 
-There is a row of panels per env, against steps and against wall time, and a line per --exp-name.
+Each env has a panel against steps and one against wall time, with a line per --exp-name.
 """
 
 import csv
+import itertools
 import json
 import sys
 from collections import defaultdict
@@ -74,28 +75,45 @@ def resample(x: np.ndarray, values: np.ndarray, grid: np.ndarray) -> np.ndarray:
     return np.where(within, np.interp(grid, *means.T), np.nan)
 
 
+def band(curves: list[Curve], axis: int) -> tuple[np.ndarray, ...]:
+    """Steps (axis 0) or seconds (1), with the mean, lowest and highest of the seeds that got that far."""
+    grid = np.linspace(0, max(curve[axis][-1] for curve in curves) or 1, BINS + 1)
+    lines = np.ma.masked_invalid([resample(curve[axis], curve.values, grid) for curve in curves])
+    return grid, *(x.filled(np.nan) for x in (lines.mean(0), lines.min(0), lines.max(0)))
+
+
 def draw(groups: Groups, tag: str, wall_time: bool) -> Figure:
-    """A line is the mean over the seeds that got that far, and its band their range."""
     envs, names = (sorted({key[part] for key in groups}) for part in (0, 1))
-    figure = Figure(figsize=(10 if wall_time else 6.5, 3.2 * len(envs)), layout="constrained")
-    panels = figure.subplots(len(envs), 1 + wall_time, sharey="row", squeeze=False)
-    for (env, name), curves in groups.items():
-        for axis, (panel, label) in enumerate(zip(panels[envs.index(env)], ("env steps", "seconds"))):
-            grid = np.linspace(0, max(curve[axis][-1] for curve in curves) or 1, BINS + 1)
-            lines = np.ma.masked_invalid([resample(curve[axis], curve.values, grid) for curve in curves])
-            colour, legend = f"C{names.index(name)}", f" {name} ({len(curves)})"
-            panel.plot(
-                grid, lines.mean(0), ".-", markersize=2, color=colour, label=legend.replace("$", r"\$")
-            )
-            panel.fill_between(grid, lines.min(0), lines.max(0), color=colour, alpha=0.2, linewidth=0)
-            panel.set_xlabel(label)
-            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-            panel.grid(alpha=0.3)
-    for env, (left, *_) in zip(envs, panels):
-        left.set_title(env, loc="left", parse_math=False)
-        left.set_ylabel(tag, parse_math=False)
-        left.legend(title="name (seeds)", fontsize="small", title_fontsize="small")
+    labels = ["env steps", "seconds"][: 1 + wall_time]
+    columns = 2 if wall_time else min(len(envs), 4)
+    rows = -(-len(envs) * len(labels) // columns)
+    figure = Figure(figsize=(max(6.5, 10 * wall_time, 3.3 * columns), 3.1 * rows), layout="constrained")
+    for index, (env, label) in enumerate(itertools.product(envs, labels), 1):
+        panel = figure.add_subplot(rows, columns, index, xlabel=label)
+        for colour, name in enumerate(names):
+            if curves := groups.get((env, name)):
+                grid, mean, low, high = band(curves, labels.index(label))
+                legend = f" {name} ({len(curves)})".replace("$", r"\$")
+                panel.plot(grid, mean, ".-", markersize=2, color=f"C{colour}", label=legend)
+                panel.fill_between(grid, low, high, color=f"C{colour}", alpha=0.2, linewidth=0)
+        panel.set_title(env, loc="left", parse_math=False)
+        panel.set_ylabel(tag if (index - 1) % columns == 0 else "", parse_math=False)
+        panel.legend(title="name (seeds)", fontsize="small", title_fontsize="small")
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.grid(alpha=0.3)
     return figure
+
+
+def write_points(groups: Groups, path: Path) -> None:
+    """The lines against steps, for others to draw beside their own."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["env", "name", "step", "mean", "lowest", "highest"])
+        for key, curves in groups.items():
+            texts = [f"'{text}" if text.startswith(tuple("=+-@")) else text for text in key]  # no formulas
+            for step, *values in zip(*band(curves, 0)):
+                if not np.isnan(values[0]):
+                    writer.writerow([*texts, round(step), *(f"{value:.4g}" for value in values)])
 
 
 def with_interval(values: list[float]) -> str:
@@ -134,17 +152,20 @@ def main(
     Args:
         folders: of runs
         tag: what to draw
-        output: a PNG or PDF file
+        output: a PNG or PDF file, or a CSV file for the lines' points
         threshold: also print when the tag first reached this value
         wall_time: draw against seconds too; turn it off for runs that shared a machine
     """
-    if output.suffix.lower() not in (".png", ".pdf"):
-        fail(f"--output {output} must end in .png or .pdf.")
+    if output.suffix.lower() not in (".png", ".pdf", ".csv"):
+        fail(f"--output {output} must end in .png, .pdf or .csv.")
     if not (groups := read_groups(folders, tag)):
         fail(f"no folder has a row of {tag}; give run folders, or another --tag.")
     print(table(groups, threshold))
     try:
-        draw(groups, tag, wall_time).savefig(output, dpi=90)
+        if output.suffix.lower() == ".csv":
+            write_points(groups, output)
+        else:
+            draw(groups, tag, wall_time).savefig(output, dpi=90)
     except OSError as error:
         fail(f"cannot write {output}: {error.strerror}; choose another --output.")
 

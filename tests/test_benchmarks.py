@@ -61,13 +61,20 @@ def test_runs_of_unequal_length_or_with_no_episode_are_plotted(output, magic, ca
         write_run("many", [f"9,1,{tag},2", f"9,1,seed1/{tag},2", f"9,1,seed2/{tag},2"], "Other-v0"),
         Path("nowhere"),
     ]
-    plot.main(folders, output=Path(output), threshold=3)
+    plot.main(folders, output=Path(output), threshold=3, wall_time=output == "a.png")
     printed = capsys.readouterr()
     assert printed.out.splitlines()[2:] == [
         "| Env-v0 | _a $b$ | 2 | 50 to 100 | 3.00 ± 12.71 | 2 of 2 | 75.0 ± 317.7 | 5.00 ± 25.41 |",
         "| Other-v0 | many | 2 | 9 | 2.00 ± 0.00 | 0 of 2 | - | - |",
     ]
     assert printed.err.count("warning") == 2 and Path(output).read_bytes().startswith(magic)
+
+
+def test_the_points_of_a_line_are_written_as_a_table():
+    folders = [write_run("=a", [f"20,1,tag,{low}", f"40,2,tag,{low + 20}"]) for low in (0, 4)]
+    plot.main(folders, "tag", Path("points.csv"))
+    _, first, second, *_, last = Path("points.csv").read_text().splitlines()
+    assert (first, second, last) == tuple(f"Env-v0,'=a,{x}" for x in ("20,2,0,4", "21,3,1,5", "40,22,20,24"))
 
 
 def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():

@@ -329,11 +329,12 @@ def ppo_loss(
 class Env:
     """One gymnax env, with observations and actions as the network has them."""
 
-    def __init__(self, cls: Any, kwargs: dict[str, Any]) -> None:
-        from gymnax.environments import environment, spaces  # late: a saved policy loads without gymnax
+    def __init__(self, cls: Any, kwargs: dict[str, Any], registered: str = "") -> None:
+        import gymnax  # late: a saved policy loads without it
+        from gymnax.environments import environment, spaces
 
-        own = inspect.signature(cls).parameters
-        self.env = env = cls(**{key: value for key, value in kwargs.items() if key in own})
+        own = {key: value for key, value in kwargs.items() if key in inspect.signature(cls).parameters}
+        self.env = env = gymnax.make(registered, **own)[0] if registered else cls(**own)
         self.params = env.default_params.replace(**{key: kwargs[key] for key in kwargs.keys() - own})
         both = env.observation_space(self.params), env.action_space(self.params)
         self.spaces = utils.Spaces.of(*map(spaces.gymnax_space_to_gym_space, both))
@@ -849,24 +850,26 @@ def make_mesh(args: Args) -> Mesh:
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
-def find_env_class(env_id: str) -> Any:
+def find_env(env_id: str) -> tuple[Any, str]:
+    """Its class, and its id in gymnax's registry if it has one."""
     with utils.deferred("seaborn"):  # a second of start-up, for the colours of one env
         import gymnax
 
     module, _, name = env_id.rpartition(":")
     user = utils.import_user_module(module) if module else None  # which may also register an id
-    cls = type(gymnax.make(name)[0]) if name in gymnax.registered_envs else getattr(user, name, None)
-    if hasattr(cls, "step_env"):
-        return cls
+    if name in gymnax.registered_envs:
+        return type(gymnax.make(name)[0]), name
+    if hasattr(cls := getattr(user, name, None), "step_env"):
+        return cls, ""
     host_env = cls or utils.is_host_env(name)
     utils.require(not host_env, f"{env_id} is not a gymnax env; train envs on the host with sebulba_ppo.py.")
     raise utils.unknown_env(name, [*gymnax.registered_envs, *(dir(user) if user else [])])
 
 
 @functools.lru_cache(maxsize=8)  # `jit` knows an env by its identity
-def make_env(cls: Any, kwargs_json: str) -> Env:
+def make_env(cls: Any, registered: str, kwargs_json: str) -> Env:
     try:
-        return Env(cls, json.loads(kwargs_json))
+        return Env(cls, json.loads(kwargs_json), registered)
     except (TypeError, NotImplementedError) as error:
         raise utils.UsageError(f"cannot make {cls.__name__}: {error}. Check --env-kwargs.") from None
 
@@ -914,7 +917,7 @@ def main(args: Args) -> utils.Result:
     args = utils.start_jax(args)
     args = utils.with_saved_flags(args, __file__)
     mesh = make_mesh(args)
-    env = make_env(find_env_class(args.env_id), json.dumps(args.env_kwargs, default=utils.plain))
+    env = make_env(*find_env(args.env_id), json.dumps(args.env_kwargs, default=utils.plain))
     is_grid = not env.spaces.pixels and len(env.spaces.parts[0]["shape"]) == 3
     args = utils.fill_defaults(args, DEFAULTS, kind := "grid" if is_grid else env.spaces.kind)
     check(args, env, mesh.shape["learner"])

@@ -753,6 +753,7 @@ def evaluate(
             outcome = envs.step(players.act(policy, obs, args.eval_epsilon)[envs.ids, None])
             obs, players.last_reward = obs.copy(), players.last_reward.copy()  # JAX may hold the old buffers
             obs[envs.ids], players.last_reward[envs.ids] = outcome.obs, outcome.reward
+            players.first[envs.ids] = outcome.terminated  # at a lost life, with episodic_life
             envs.retire_finished()
     return envs.scores()
 

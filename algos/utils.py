@@ -246,6 +246,10 @@ def cli(main: Callable[[Any], object], cls: Any, defaults: Defaults) -> NoReturn
 def start_jax(args: T) -> T:
     """Sets this process up, and joins it to its job if it has one. Returns a copy of `args`."""
     new: Any = copy.copy(args)
+    for field in dataclasses.fields(new):  # from Python, a count may come as 1e6
+        if field.type in (int, int | None) and isinstance(value := getattr(new, field.name), float):
+            require(value.is_integer(), f"{flag(field.name)} is {value}; give a whole number.")
+            setattr(new, field.name, int(value))
     tune_process()
     ids = [*(getattr(new, "actor_device_ids", None) or ()), *(new.learner_device_ids or ())]
     if 0 < max(ids, default=0) < max(8, os.cpu_count() or 1):
@@ -568,6 +572,10 @@ def import_user_module(name: str) -> Any:
         cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
         if (package := (error.name or "").split(".")[0]) in ENV_PACKAGES:
             cure = f"Install it with: pip install {package}"
+        elif package == __name__:
+            cure = (
+                f"The script has its own {package}.py; rename yours, or start it with the cleanpod command."
+            )
         raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
 
 
@@ -606,11 +614,13 @@ def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
         require(":" not in args.env_id, "envpool cannot run an env of your own; leave out --env-backend.")
         if args.env_id not in pooled:
             raise unknown_env(args.env_id, pooled)
-        options = import_envpool().make_spec(args.env_id).config._asdict()
+        with making(args.env_id):
+            options = import_envpool().make_spec(args.env_id).config._asdict()
         require(options["max_num_players"] == 1, f"{args.env_id} has several players; choose another env.")
         allowed = sorted(set(options) - {"num_envs", "batch_size", "seed", "env_seed", "max_num_players"})
+        other = " For Gymnasium's options, add --env-backend gymnasium." * (args.env_id in gym.registry)
         for key, value in args.env_kwargs.items():
-            require(key in allowed, f"--env-kwargs: {key!r} is none of {', '.join(allowed)}.")
+            require(key in allowed, f"--env-kwargs: {key!r} is none of {', '.join(allowed)}.{other}")
             fits = isinstance(value, str) == isinstance(options[key], str)
             require(fits, f"--env-kwargs: {key} is {value!r}; give a value like {options[key]!r}.")
         if "episodic_life" in options:
@@ -619,9 +629,22 @@ def resolve_env(args: Any, atari_kwargs: dict[str, Any]) -> Spaces:
         raise unknown_env(args.env_id, [*pooled, *gym.registry])
     with making(args.env_id), contextlib.closing(Envs(args, [0])) as envs:
         spaces = envs.spaces
+        for env in envs.envs:
+            warn_of_normalisers(env)
     if args.capture_video:
         require_rendering(args, Envs)
     return spaces
+
+
+def warn_of_normalisers(env: gym.Env) -> None:
+    while isinstance(env, gym.Wrapper):
+        if getattr(env, "update_running_mean", False):
+            print(
+                f"warning: {type(env).__name__} keeps statistics that no checkpoint holds and that start "
+                "anew in each evaluation, so scores will be wrong. Drop it; see the --norm flags in --help.",
+                file=sys.stderr,
+            )
+        env = env.env
 
 
 def require_rendering(args: Any, make_envs: Any) -> None:
@@ -1272,7 +1295,18 @@ class Run:
                 )
             if tag.startswith("time/"):
                 self.waits[tag].append(value)
-        self.step += steps
+        self.step, rows = self.step + steps, self.logs.rows if self.leads else 0
+        try:
+            self.record_cycle(steps, row, episodes)
+        except BaseException:  # the caller still holds the state of before this cycle, and will save it
+            self.step -= steps
+            if self.leads:
+                self.logs.rows = rows
+            raise
+
+    def record_cycle(
+        self, steps: int, row: dict[str, float], episodes: Iterable[Mapping[str, float]]
+    ) -> None:
         sums, counts = Counter[str](), Counter[str]()
         for episode in episodes:
             sums.update(episode)

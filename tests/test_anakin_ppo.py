@@ -5,6 +5,7 @@ import os
 import re
 import signal
 
+import gymnax
 import jax
 import numpy as np
 import pytest
@@ -127,6 +128,14 @@ def test_the_documented_search_compiles_once(monkeypatch):
     exec(example.replace("cleanpod.", ""), scope := {})
     assert len(traces) == 1 and len(os.listdir("runs")) == len(scope["scores"]) == 20
     assert len(set(scope["scores"].values())) > 10
+
+
+def test_a_registered_env_keeps_the_arguments_of_its_factory():
+    gymnax.register("NeverCursed-v0", functools.partial(toy_jax_envs.Cursed, share=0))
+    flags = f"--env-id NeverCursed-v0 {SHORT} --total-timesteps 128"
+    assert call(f"""{flags} --env-kwargs '{{"max_steps_in_episode": 3}}'""").eval_returns == [3, 3]
+    with pytest.raises(FloatingPointError):
+        call(f"""{flags} --env-kwargs '{{"share": 1}}'""")
 
 
 @pytest.mark.parametrize("env_id", ["toy_jax_envs:Mixed", "toy_jax_envs:Picture", "Breakout-MinAtar"])

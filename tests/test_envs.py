@@ -130,3 +130,33 @@ def test_a_deferred_module_is_imported_at_its_first_use(monkeypatch, capsys):
     with utils.deferred("slow_module"):  # one that is there already stays
         assert sys.modules["slow_module"].colour == 3
     assert sys.modules.pop("slow_module") is not slow_module and not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_with_statistics_of_its_own_gets_a_warning(wrapper, capsys):
+    code = f"import gymnasium as gym\ndef make(): return gym.wrappers.{wrapper}(gym.make('CartPole-v1'))"
+    Path(f"with_{wrapper}.py").write_text(code)
+    utils.resolve_env(Args(env_id="CartPole-v1", env_backend="gymnasium"), ATARI)
+    assert not capsys.readouterr().err
+    utils.resolve_env(Args(env_id=f"with_{wrapper}:make"), ATARI)
+    assert capsys.readouterr().err.startswith(f"warning: {wrapper}")
+
+
+def test_a_clash_with_the_users_own_utils_is_explained():
+    Path("clashing.py").write_text("from utils import helper")
+    with pytest.raises(utils.UsageError, match="rename yours"):
+        make("clashing:make")
+
+
+def test_a_simulator_that_envpool_cannot_load_is_a_usage_error(monkeypatch):
+    def make_spec(_):
+        raise ImportError("libQt5Gui.so.5 is missing")
+
+    monkeypatch.setattr(envpool, "make_spec", make_spec)
+    with pytest.raises(utils.UsageError, match="libQt5Gui"):
+        make("CartPole-v1")
+
+
+def test_an_option_of_gymnasiums_namesake_points_to_that_backend():
+    with pytest.raises(utils.UsageError, match="--env-backend gymnasium"):
+        make("CartPole-v1", env_kwargs={"sutton_barto_reward": True})

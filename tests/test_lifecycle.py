@@ -171,6 +171,29 @@ def test_a_full_disk_is_reported_and_the_run_resumes(script, start):
     assert_one_curve("run")
 
 
+@by_default_on("sebulba_ppo", "anakin_ppo")
+def test_a_failure_while_logging_saves_the_state_under_its_own_step(script, start, monkeypatch):
+    def closed_pipe(run, _):
+        if run.step == 3 * CYCLE:
+            raise BrokenPipeError
+
+    with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
+        patch.setattr(utils.Run, "show_progress", closed_pipe)
+        start()
+    assert latest("run").meta["step"] == 2 * CYCLE
+    call(script, "--resume run")
+    assert_one_curve("run")
+
+
+@by_default_on("sac")
+def test_counts_may_be_floats_in_python_too(script):
+    module = importlib.import_module(script)
+    args = utils.parse_flags(module.Args, module.DEFAULTS, QUICK[script].split())
+    assert module.main(dataclasses.replace(args, num_envs=4.0, total_timesteps=1e2)).steps == CYCLE
+    with pytest.raises(utils.UsageError, match="--num-envs is 4.5; give a whole number"):
+        module.main(dataclasses.replace(args, num_envs=4.5))
+
+
 @pytest.mark.parametrize("damage", ["cut short", "one byte"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(script, start, capsys, damage):
     start("--checkpoint-every 256")

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+from pathlib import Path
 
 import flax.linen as nn
 import gymnasium as gym
@@ -271,3 +272,18 @@ def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
     with pytest.raises(utils.UsageError, match=message):
         call(f"--env-id CartPole-v1 {flags}")
     assert not os.listdir()
+
+
+def test_evaluation_clears_the_memory_at_a_lost_life_as_training_does(monkeypatch):
+    args = r2d2.Args(env_kwargs={"episodic_life": True}, eval_episodes=1, actor_device_ids=(0,))
+    utils.resolve_env(args, r2d2.ATARI)
+    firsts = []
+
+    def fire(players, *_):
+        firsts.append(players.first[0])
+        players.first = np.zeros(1, bool)
+        return np.ones(1, int)
+
+    monkeypatch.setattr(r2d2.Players, "act", fire)
+    r2d2.evaluate(args, r2d2.Network(4, (), "gru", 1), None, Path(), 0)
+    assert sum(firsts) == 5  # Breakout's lives

@@ -593,8 +593,11 @@ def serve(replies: int, parent: int) -> None:
         first = envs.reset()
         reply: Any = asdict(envs.spaces), first
         while True:
-            pickle.dump(reply, pipe)
-            pipe.flush()
+            try:
+                pickle.dump(reply, pipe)
+                pipe.flush()
+            except BrokenPipeError:  # the run has ended, and `follow_parent` has yet to notice
+                os._exit(1)
             if not sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
                 return
             reply = tuple(envs.step(pickle.load(sys.stdin.buffer))), envs.episodes

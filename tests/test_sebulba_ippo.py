@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import signal
 import sys
 import time
@@ -165,3 +166,11 @@ def test_bad_input_is_refused_before_a_folder_is_made(flags, message, monkeypatc
     with pytest.raises(utils.UsageError, match=message):
         call(flags)
     assert not os.listdir()
+
+
+def test_a_worker_whose_run_has_ended_leaves_quietly(capfd):
+    worker = ippo.Worker(ippo.Args(), [0])
+    worker.process.stdout.close()
+    with worker.process.stdin as requests:
+        pickle.dump(worker.settings, requests)
+    assert worker.process.wait(60) == 1 and "Traceback" not in capfd.readouterr().err

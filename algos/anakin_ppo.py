@@ -237,7 +237,7 @@ class Rollout(NamedTuple):
     action: Array
     log_prob: Array  # under the policy that acted
     value: Array
-    next_value: Array  # of the observation that the action led to, even where the env then reset
+    next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
     reward: Array
     terminated: Array
     truncated: Array
@@ -405,7 +405,9 @@ def act(network: Network, policy: Policy, obs: Array, noise: Array) -> tuple[Arr
     return action[0], dist.log_prob(action)[0]
 
 
-def values(network: Network, policy: Policy, obs: Array, final_obs: Array, truncated: Array) -> Any:
+def values(
+    network: Network, policy: Policy, obs: Array, final_obs: Array, truncated: Array
+) -> tuple[Array, Array]:
     """Of one env's observations and of what followed each, [T] twice.
 
     What follows is the next observation, but for the last step and at a time limit. (After a termination

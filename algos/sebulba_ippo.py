@@ -224,7 +224,7 @@ class Rollout(NamedTuple):
     action: Array
     log_prob: Array  # under the policy that acted
     value: Array
-    next_value: Array  # of the observation that the action led to, even where the env then reset
+    next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
     reward: Array
     terminated: Array
     truncated: Array

@@ -8,9 +8,8 @@ R2D2: Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX
 
     a sequence:  stored memory -> | burn-in | trained steps | n more, for the last targets |
 
-    python algos/r2d2.py --env-id Breakout-v5
+    python algos/r2d2.py --env-id Breakout-v5 --preset fast
     python algos/r2d2.py --env-id CartPole-v1 --no-stored-state --burn-in 0    # DRQN
-    python algos/r2d2.py --resume runs/NAME
 """
 
 import contextlib
@@ -50,7 +49,7 @@ class Args(utils.RunArgs):
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
     seed: int = 1  # of the network, the envs and all noise
     total_timesteps: int = AUTO  # env steps over all envs, rounded up to a whole cycle
-    preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
+    preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast scores sooner by the clock; gpu fills one
 
     num_envs: int = AUTO  # over all actor threads
     num_steps: int = AUTO  # per env in a rollout
@@ -64,7 +63,7 @@ class Args(utils.RunArgs):
     stored_state: bool = True  # begin a sequence with the actor's memory, instead of zeros (paper)
     learning_rate: float = AUTO  # of Adam
     anneal_lr: bool = AUTO  # lower the learning rate linearly to 0
-    adam_eps: float = 1e-3  # in Adam's denominator (paper)
+    adam_eps: float = utils.Usual(1e-3)  # in Adam's denominator (paper); --preset fast lowers it
     max_grad_norm: float = 40.0  # longer gradients are scaled down to this (ours)
     gamma: float = 0.997  # discount (paper)
     n_step: int = 5  # rewards in a target before it bootstraps (paper)
@@ -78,6 +77,7 @@ class Args(utils.RunArgs):
     cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer (paper)
     recurrent_size: int = AUTO  # units in that layer, and in each dueling head
     hidden_sizes: tuple[int, ...] = (64,)  # of the torso on vectors (ours)
+    motion_gain: float = AUTO  # add this times each frame's difference from its stack's mean (ours)
 
     policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
     num_actor_threads: int = 1  # per actor device
@@ -91,25 +91,28 @@ class Args(utils.RunArgs):
 
 
 DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vectors are ours.
-    "kind":                     ("pixels",   "discrete", "gpu"),  # the source for pixels:
-    "total_timesteps":          (10_000_000, 200_000,    AUTO),   # ours
-    "num_envs":                 (16,         16,         128),    # ours
-    "num_steps":                (32,         16,         16),     # ours
-    "buffer_size":              (1_000_000,  100_000,    AUTO),   # ours, to fit in 8 GB
-    "learning_starts":          (10_000,     2_000,      AUTO),   # ours
-    "updates_per_step":         (1 / 256,    1 / 32,     AUTO),   # ours: a step is trained on 5 times
-    "batch_size":               (32,         32,         64),     # Acme; the paper has 64
-    "sequence_length":          (40,         20,         AUTO),   # Acme; the paper has 80
-    "burn_in":                  (8,          8,          AUTO),   # Acme; the paper has 40
-    "learning_rate":            (1e-4,       2e-3,       AUTO),   # paper
-    "anneal_lr":                (False,      True,       AUTO),   # paper
-    "target_network_frequency": (1200,       50,         AUTO),   # Acme; the paper has 2500
-    "epsilon_decay_steps":      (0,          20_000,     AUTO),   # paper
-    "recurrent_size":           (512,        64,         AUTO),   # paper
-    "checkpoint_every":         (100_000,    50_000,     AUTO),   # ours
-    "eval_every":               (500_000,    20_000,     AUTO),   # ours
+    "kind":                     ("pixels",   "discrete", "fast",  "gpu"),  # the source for pixels:
+    "total_timesteps":          (10_000_000, 200_000,    500_000, AUTO),   # ours
+    "num_envs":                 (16,         16,         AUTO,    128),    # ours
+    "num_steps":                (32,         16,         AUTO,    16),     # ours
+    "buffer_size":              (1_000_000,  100_000,    500_000, AUTO),   # ours, to fit in 8 GB
+    "learning_starts":          (10_000,     2_000,      5_000,   AUTO),   # ours
+    "updates_per_step":         (1 / 256,    1 / 32,     1 / 32,  AUTO),   # ours: 5 uses of each step
+    "batch_size":               (32,         32,         16,      64),     # Acme; the paper has 64
+    "sequence_length":          (40,         20,         8,       AUTO),   # Acme; the paper has 80
+    "burn_in":                  (8,          8,          2,       AUTO),   # Acme; the paper has 40
+    "learning_rate":            (1e-4,       2e-3,       4e-4,    AUTO),   # paper
+    "anneal_lr":                (False,      True,       AUTO,    AUTO),   # paper
+    "adam_eps":                 (1e-3,       1e-3,       1e-6,    AUTO),   # paper
+    "target_network_frequency": (1200,       50,         100,     AUTO),   # Acme; the paper has 2500
+    "epsilon_decay_steps":      (0,          20_000,     20_000,  AUTO),   # paper
+    "recurrent_size":           (512,        64,         128,     AUTO),   # paper
+    "motion_gain":              (0.0,        0.0,        16.0,    AUTO),   # paper
+    "checkpoint_every":         (100_000,    50_000,     AUTO,    AUTO),   # ours
+    "eval_every":               (500_000,    20_000,     50_000,  AUTO),   # ours
 }  # fmt: skip
 ATARI = {"episodic_life": False, "reward_clip": False, "repeat_action_probability": 0.0}  # --env-kwargs wins
+FAST_ATARI = ATARI | {"episodic_life": True, "reward_clip": True, "img_height": 52, "img_width": 52}
 
 
 # ------------------------------------------------------------------------------------------- Networks
@@ -130,6 +133,7 @@ class Network(nn.Module):
     cell: str
     size: int
     packing: Any = None  # of an image and a vector
+    motion_gain: float = 0.0
 
     def blank_memory(self, count: int) -> np.ndarray:
         return np.zeros((count, self.size * (2 if self.cell == "lstm" else 1)), np.float32)
@@ -141,6 +145,7 @@ class Network(nn.Module):
         # All that needs no memory is computed for every step at once, outside the scan.
         obs, last_action, last_reward, first = (x.reshape(-1, *x.shape[2:]) for x in inputs)
         x = obs if obs.ndim == 2 else obs.transpose(0, 2, 3, 1)
+        x = x + self.motion_gain * (x - x.mean(-1, keepdims=True)) if self.motion_gain else x
         features = Encoder(self.hidden_sizes, relu=True)(self.packing.split(x)[0] if self.packing else x)
         last = jnp.column_stack([nn.one_hot(last_action, self.num_actions), rescale(last_reward)])
         x = jnp.hstack([features, jnp.where(first[:, None], 0, last)])
@@ -364,17 +369,16 @@ class Replay:
         self.rows["is_step"][newest] &= self.rows["terminated"][newest]
 
     def add(self, rollout: Rollout) -> None:
-        highest = self.weights.max() or 1.0
+        top = self.weights.max() or 1.0
         for env in range(self.num_envs):
             # Padding before an env's very first step, which could otherwise only ever be burn-in.
             self.written[env] = max(self.written[env], self.args.burn_in)
             for step in map(Rollout._make, zip(*(x[:, env] for x in rollout))):
                 inputs = self.frames.add(env, step.obs), step.last_action, step.last_reward, step.first
-                row = *inputs, step.action, step.reward, step.terminated, True
-                self.write(env, row, step.memory, highest)
+                self.write(env, (*inputs, step.action, step.reward, step.terminated, True), step.memory, top)
                 if step.truncated and not step.terminated:
                     inputs = self.frames.add(env, step.next_obs), step.action, step.reward, False
-                    self.write(env, (*inputs, 0, 0, False, False), 0, highest)
+                    self.write(env, (*inputs, 0, 0, False, False), 0, top)
         self.added += len(rollout.reward)
         self.weights[self.rows["obs"][:: self.stride] < self.frames.written - len(self.frames.planes)] = 0
 
@@ -446,9 +450,8 @@ class Actor(threading.Thread):
     def __init__(self, args: Args, network: Network, device: Any, indices: Any, start: int) -> None:
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
         self.args, self.network, self.device, self.step = args, network, device, start
-        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
+        self.indices, self.seeds = indices, [utils.seed_for(args.seed, "train", i, start) for i in indices]
         self.players = Players(network, [utils.seed_for(args.seed, "act", i, start) for i in indices])
-        self.indices = indices
         self.policies, self.deliveries = queue.SimpleQueue[Any](), queue.SimpleQueue[Delivery]()
         self.stopping = False
         self.error: BaseException | None = None
@@ -525,8 +528,8 @@ class LearnerState(NamedTuple):
 
 
 def build_network(args: Args, spaces: utils.EnvSpaces) -> Network:
-    sizes = tuple(args.hidden_sizes)
-    return Network(spaces.num_actions, sizes, args.cell, args.recurrent_size, spaces.packing)
+    layers: Any = tuple(args.hidden_sizes), args.cell, args.recurrent_size
+    return Network(spaces.num_actions, *layers, spaces.packing, args.motion_gain)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -548,7 +551,7 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
         return jax.tree.map(lambda x: x[:, start:stop].swapaxes(0, 1), batch.sequences)
 
     burn_in, memory = args.burn_in, batch.memory
-    trained, after = rows(burn_in, -args.n_step), rows(-args.n_step, None)
+    trained, after, both = rows(burn_in, -args.n_step), rows(-args.n_step, None), rows(burn_in, None)
     target_q = network.apply(state.target_params, rows(None, None).inputs, memory)[0][burn_in:]
     if burn_in:  # outside `loss`, so no gradient goes through it
         memory = network.apply(state.policy.params, rows(None, burn_in).inputs, memory)[1]
@@ -557,8 +560,7 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
     def loss(params: Any) -> tuple[Array, Any]:
         q, last_memory = network.apply(params, trained.inputs, memory)
         later_q = network.apply(state.policy.params, after.inputs, lax.stop_gradient(last_memory))[0]
-        all_q = jnp.vstack([q, later_q])
-        target = n_step_target(all_q, target_q, rows(burn_in, None), args.gamma, args.n_step)
+        target = n_step_target(jnp.vstack([q, later_q]), target_q, both, args.gamma, args.n_step)
         return r2d2_loss(q_of(q, trained.action), target, trained.is_step, weight)
 
     return jax.grad(loss, has_aux=True)(state.policy.params)
@@ -568,7 +570,7 @@ def learn(
     args: Args, network: Network, state: LearnerState, batches: Batch, progress: Array
 ) -> tuple[LearnerState, Array, Metrics]:
     """One cycle's updates, on one device's share of each batch. Also returns the new priorities."""
-    learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
+    rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
     fed = batches.sequences.is_step & ~batches.sequences.inputs.first
     total, count = lax.psum((batches.sequences.inputs.last_reward.sum(where=fed), fed.sum()), "learner")
     mean_reward = total / jnp.maximum(count, 1)
@@ -576,16 +578,15 @@ def learn(
     def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, Any]:
         grads, logged = gradient(args, network, state, batch)
         direction, opt_state = make_optimizer(args).update(lax.pmean(grads, "learner"), state.opt_state)
-        params = optax.tree.add_scale(state.policy.params, -learning_rate, direction)
+        params = optax.tree.add_scale(state.policy.params, -rate, direction)
         count, period = optax.tree.get(opt_state, "count"), args.target_network_frequency
         target_params = optax.periodic_update(params, state.target_params, count, period)
         return LearnerState(Policy(params, mean_reward), target_params, opt_state), logged
 
     state, (priorities, metrics) = lax.scan(update, state, batches)
     metrics = lax.pmean(jax.tree.map(jnp.mean, metrics), "learner")
-    metrics["losses/policy_norm"] = optax.tree.norm(state.policy.params)
-    priorities = lax.all_gather(priorities, "learner", axis=1, tiled=True)
-    return state, priorities, metrics | {"charts/learning_rate": learning_rate}
+    metrics |= {"losses/policy_norm": optax.tree.norm(state.policy.params), "charts/learning_rate": rate}
+    return state, lax.all_gather(priorities, "learner", axis=1, tiled=True), metrics
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -615,9 +616,8 @@ def learn_from_replay(
     sampling = {"time/sampling": time.perf_counter() - began}
     if args.num_processes > 1:  # each holds its own replay's part
         batches = jax.make_array_from_process_local_data(NamedSharding(mesh, P(None, "learner")), batches)
-    progress = step / args.total_timesteps
-    state, priorities, metrics = learn_on_mesh(mesh, args, network, state, batches, progress)
-    own = np.split(np.asarray(priorities), args.num_processes, axis=1)[args.process_id]
+    state, priority, metrics = learn_on_mesh(mesh, args, network, state, batches, step / args.total_timesteps)
+    own = np.split(np.asarray(priority), args.num_processes, axis=1)[args.process_id]
     if np.isfinite(own).all():  # else the run ends, and may save its replay
         replay.prioritise(keys, own)
     return state, metrics | sampling
@@ -722,7 +722,7 @@ def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
 
 def main(args: Args) -> utils.Result:
     args = utils.start(args, __file__)
-    spaces = utils.inspect_env(args, ATARI)
+    spaces = utils.inspect_env(args, FAST_ATARI if args.preset == "fast" else ATARI)
     utils.require(spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
     args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
     args.sequence_stride = args.sequence_stride or (args.sequence_length + 1) // 2

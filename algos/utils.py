@@ -28,6 +28,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 Result = namedtuple("Result", "run_dir steps eval_returns")  # the mean of each evaluation, oldest first
 Step = namedtuple("Step", "obs final_obs reward terminated truncated")  # one real transition in each env
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
+Usual: Any = type("Usual", (float,), {})  # a default that has a value, yet gives way to a table as AUTO does
 FORMAT = 2  # of the run folder
 NEED_EXTRAS = """resume auto_resume evaluate best target_return patience capture_video track slurm save_replay
     num_processes action_mask frame_stack obs_layout eval_env_kwargs worker_processes"""
@@ -153,8 +154,8 @@ def start(args: Any, script: str) -> Any:
 def fill_defaults(args: Any, defaults: Mapping, kind: str) -> Any:
     """Fills the flags that are AUTO from a table's columns for `kind` and the preset. The rightmost wins."""
     applies = [set(head.split()) <= {kind, vars(args).get("preset")} for head in defaults["kind"]]
-    values = {k: x for k, row in defaults.items() for x, on in zip(row, applies) if on and x is not AUTO}
-    return dataclasses.replace(args, **{k: x for k, x in values.items() if getattr(args, k, 0) is AUTO})
+    rows = {k: zip(defaults[k], applies) for k in defaults if isinstance(getattr(args, k, 0), Usual | None)}
+    return dataclasses.replace(args, **{k: x for k in rows for x, on in rows[k] if on and x is not AUTO})
 
 
 def lower_convolution(context: Any, *inputs: Any, **options: Any) -> Any:
@@ -275,8 +276,7 @@ class HostEnvs:
     def exchange(self, actions: Array, ids: Array) -> tuple[Array, dict[str, Array]]:
         """`pool.step` without its Python layer, which takes longer than a small env does."""
         self.pool._send([ids, ids, np.ascontiguousarray(actions, self.action_dtype)])
-        out = dict(zip(self.keys, self.pool._recv()))
-        return self.spaces.observe(out["obs"], len(ids)), out
+        return self.spaces.observe((out := dict(zip(self.keys, self.pool._recv())))["obs"], len(ids)), out
 
     def step_gymnasium(self, actions: Array) -> Step:
         rows = []

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+import r2d2
 import sebulba_ppo as ppo
 import utils
 from extras import advice, limits
@@ -27,6 +28,15 @@ def test_the_rightmost_column_that_applies_wins_and_a_flag_wins_over_all():
 
     assert filled("pixels") == (1, 5, 8) and filled("pixels", preset="gpu") == (4, 7, 8)
     assert filled("discrete", preset="gpu", num_steps=10) == (3, 10, 9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [("", 1e-3), ("--preset fast", 1e-6), ("--preset fast --adam-eps 0.001", 1e-3), ("--adam-eps 1", 1)],
+)
+def test_a_usual_default_gives_way_to_a_preset_but_the_same_value_as_a_flag_does_not(flags, wanted):
+    args = utils.start(utils.parse_flags(r2d2.Args, r2d2.DEFAULTS, flags.split()), r2d2.__file__)
+    assert utils.fill_defaults(args, r2d2.DEFAULTS, "pixels").adam_eps == wanted
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -105,6 +105,18 @@ def test_the_memory_is_cleared_at_an_episodes_first_step_and_only_there(cell):
     assert (apply(params, inputs, memory)[0][4] != q[4]).all()
 
 
+def test_the_motion_gain_magnifies_only_what_differs_within_a_stack():
+    plain, keen = (r2d2.Network(2, (), "gru", 4, motion_gain=gain) for gain in (0.0, 3.0))
+    obs, memory = np.full((1, 1, 2, 36, 36), 50, np.uint8), plain.blank_memory(1)
+    obs[..., 9, 9], magnified = (100, 20), np.float32(obs)
+    magnified[..., 9, 9] = 100 + 3 * 40, 20 - 3 * 40
+    inputs = r2d2.Inputs(obs, np.zeros((1, 1), int), np.zeros((1, 1)), np.ones((1, 1), bool))
+    params = jax.jit(plain.init)(jax.random.key(0), inputs, memory)
+    after = jax.jit(keen.apply)(params, inputs, memory)[1]
+    assert_allclose(after, jax.jit(plain.apply)(params, inputs._replace(obs=magnified), memory)[1], atol=1e-6)
+    assert np.abs(after - jax.jit(plain.apply)(params, inputs, memory)[1]).max() > 1e-3
+
+
 def test_the_burn_in_only_warms_the_memory_up():
     """The same gradient comes from the trained rows alone, if they start from the warmed memory."""
     args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4)
@@ -250,10 +262,12 @@ def test_layouts_agree_to_rounding_and_the_target_is_copied_on_time():
         assert np.array_equal(*kernels) == copied
 
 
-def test_breakout_trains_as_drqn():
-    flags = "--buffer-size 500 --batch-size 2 --sequence-length 2 --n-step 1 --recurrent-size 8"
+def test_breakout_trains_as_drqn_with_the_fast_preset():
+    flags = "--preset fast --buffer-size 500 --batch-size 2 --sequence-length 2 --n-step 1 --recurrent-size 8"
     result = call(f"{SHORT} {flags} --updates-per-step 0.01 --no-stored-state --burn-in 0")
-    assert series(result.run_dir, "losses/td_loss")
+    policy = r2d2.load_policy(result.run_dir)
+    assert series(result.run_dir, "losses/td_loss") and policy.network.motion_gain > 0
+    assert policy(np.zeros((4, 52, 52), np.uint8)) in range(4)
 
 
 @pytest.mark.parametrize(
@@ -266,6 +280,8 @@ def test_breakout_trains_as_drqn():
         ("--sequence-stride 21", "at most 20"),
         ("--recurrent-size 1e6", "GB.*--recurrent-size"),
         ("--burn-in -1", "at least 0"),
+        ("--preset fast", "are for an image"),
+        ("--env-id toy_spaces:Camera --motion-gain 1", "no vector beside it"),
     ],
 )
 def test_bad_input_is_refused_before_a_folder_is_made(flags, message):

@@ -255,3 +255,11 @@ def test_a_released_run_that_died_before_its_first_checkpoint_restarts(release):
     Path("run/metrics.csv").write_text("step,seconds,tag,value\n")
     assert call("sebulba_ppo", "--resume run --total-timesteps 128").steps == 128
     assert list(saved.checkpoint_files(Path("run"))) == [128, 0]
+
+
+def test_a_flag_that_came_later_cannot_change_a_released_network(release):
+    shutil.copytree(release / "runs/r2d2", "run")
+    with pytest.raises(utils.UsageError, match="--motion-gain would change.*trained with 0"):
+        call("r2d2", "--resume run --motion-gain 2")
+    call("r2d2", "--resume run --preset fast --total-timesteps 1025 --eval-episodes 0")
+    assert latest("run").meta["args"].items() >= {("motion_gain", 0), ("adam_eps", 1e-3)}

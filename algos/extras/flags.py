@@ -21,7 +21,7 @@ RANGES: dict[str, tuple[Any, ...]] = {
     "eval_envs eval_max_steps patience": (1,),
     "frame_stack": (1, 1000),
     "ent_coef vf_coef learning_starts target_entropy_scale burn_in epsilon_decay_steps": (0,),
-    "eval_every checkpoint_every": (0,),
+    "eval_every checkpoint_every motion_gain": (0,),
     "learning_rate q_lr clip_coef max_grad_norm updates_per_step alpha adam_eps": (0, math.inf, True),
     "target_kl": (0, math.inf, True),
     "gamma gae_lambda policy_lag priority_exponent importance_exponent epsilon eval_epsilon": (0, 1),

@@ -107,6 +107,9 @@ def require_flags_suit_env(args: Any, spaces: Any) -> None:
         )
         cure = "--preset strong and --cross-q are for vectors and continuous actions; leave them out."
         utils.require(spaces.kind == "continuous" or not (args.cross_q or args.preset == "strong"), cure)
+    if getattr(args, "motion_gain", 0):
+        cure = "--preset fast and --motion-gain are for an image with no vector beside it; leave them out."
+        utils.require(spaces.pixels and not spaces.packing, cure)
     if spaces.kind == "pixels" and getattr(args, "norm_obs", False):
         packing = getattr(spaces, "packing", None)
         is_alone = hasattr(args, "shared_torso") and not (

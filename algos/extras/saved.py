@@ -47,8 +47,9 @@ class Checkpoint(NamedTuple):
 
 
 def as_first_release_had(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run from before these flags keeps the reading of its env that it had. Only teams had masks."""
-    return {"obs_layout": observations.FIRST_RULES, "action_mask": "team_reward" in saved} | saved
+    """A run from before these flags keeps its network and its reading of its env. Only teams had masks."""
+    reading = {"obs_layout": observations.FIRST_RULES, "action_mask": "team_reward" in saved}
+    return reading | {"cross_q": False, "motion_gain": 0.0} | saved
 
 
 def args_from(cls: Any, saved: dict[str, Any]) -> Any:

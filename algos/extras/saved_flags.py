@@ -76,8 +76,8 @@ def keep_the_network(old: Any, new: Any, given: dict[str, Any], script: str) -> 
         checkpoint = saved.first_intact(files.values(), to_train=True, quiet=True)
     else:
         return
-    own = checkpoint.args(type(old))
-    for name in sorted(network_flags(type(old)) & checkpoint.meta["args"].keys()):
+    own = saved.args_from(type(old), known := saved.as_first_release_had(checkpoint.meta["args"]))
+    for name in sorted(network_flags(type(old)) & known.keys()):
         setattr(old, name, value := getattr(own, name))
         utils.require(
             getattr(overlay(old, given), name) == value,

@@ -37,10 +37,10 @@ def small_suite() -> list[Experiment]:
     foraging = "--total-timesteps 3e5 --eval-episodes 200 --eval-every 1e5"
     return [
         # The published curve is the first tenth of a run, in which the learning rate hardly falls.
-        Experiment("sebulba_ppo", "Breakout-v5", "--total-timesteps 1e6 --no-anneal-lr", (1,)),
-        Experiment("sac", "HalfCheetah-v5", brief, (1, 2)),
+        Experiment("sebulba_ppo", "Breakout-v5", "--total-timesteps 1e6 --no-anneal-lr"),
+        Experiment("sac", "HalfCheetah-v5", brief),
         Experiment("anakin_ppo", "Breakout-MinAtar", "--num-seeds 3", (1,)),
-        Experiment("sebulba_ippo", "rware-tiny-2ag-v2", "--no-anneal-lr", (1,)),
+        Experiment("sebulba_ippo", "rware-tiny-2ag-v2", "--no-anneal-lr"),
         Experiment("sebulba_ppo", "HalfCheetah-v5 Hopper-v5 Walker2d-v5"),
         Experiment("sac", "HalfCheetah-v5 Hopper-v5", f"--preset fast {brief}", (4, 5, 6), "sac_fast"),
         Experiment("sebulba_ippo", "Foraging-8x8-2p-1f-v3", foraging),
@@ -49,6 +49,7 @@ def small_suite() -> list[Experiment]:
             "r2d2", "tasks:blind_cartpole", f"{blind} --no-stored-state --burn-in 0", name="zero_state"
         ),
         Experiment("r2d2", "CartPole-v1", "--total-timesteps 1e5"),
+        Experiment("sac", "tasks:Catch", "--total-timesteps 3e4 --eval-every 2500 --eval-episodes 100"),
         Experiment("sac", "CartPole-v1", "--total-timesteps 3e4"),
         Experiment("sebulba_ppo", "CartPole-v1 Acrobot-v1"),
         Experiment("anakin_ppo", "CartPole-v1 Acrobot-v1 Pendulum-v1", "--num-seeds 8", (1,)),
@@ -60,6 +61,7 @@ def presets_suite() -> list[Experiment]:
     mujoco, seeds = "Hopper-v5 HalfCheetah-v5 Walker2d-v5 Ant-v5", (4, 5, 6)
     brief = "--total-timesteps 1e5 --eval-every 5000 --eval-episodes 5"
     return [
+        Experiment("r2d2", "Breakout-v5", "--preset fast", name="r2d2_fast"),
         Experiment("sebulba_ppo", "Pong-v5 Qbert-v5", "--preset fast --eval-episodes 0", (1,), "ppo_fast"),
         Experiment("sac", mujoco, f"--preset strong {brief}", seeds, "sac_strong"),
         Experiment("sac", "Ant-v5", f"--preset strong --no-norm-obs {brief}", seeds, "sac_strong_raw"),

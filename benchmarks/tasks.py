@@ -40,6 +40,27 @@ class Recall(gym.Env):
         return np.array([0, 0, self.left == 1], np.float32), reward, not self.left, False, {}
 
 
+class Catch(gym.Env):
+    """A ball falls down a 6 x 6 grid of 36 x 36 pixels: 1 if the paddle is under it, else -1."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(3)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.row, (self.column, self.paddle) = 0, self.np_random.integers(6, size=2)
+        return self.picture(), {}
+
+    def step(self, action: Any) -> Any:
+        self.row, self.paddle = self.row + 1, np.clip(self.paddle + action - 1, 0, 5)
+        reward = 0.0 if self.row < 5 else 1.0 if self.paddle == self.column else -1.0
+        return self.picture(), reward, self.row == 5, False, {}
+
+    def picture(self) -> np.ndarray:
+        grid = np.zeros((6, 6), np.uint8)
+        grid[self.row, self.column] = grid[5, self.paddle] = 255
+        return grid.repeat(6, 0).repeat(6, 1)
+
+
 def remote_cartpole(latency: float = 0.001) -> gym.Env:
     """CartPole that waits `latency` seconds at each step, as for a simulator on another machine."""
 

@@ -528,8 +528,8 @@ class LearnerState(NamedTuple):
 
 
 def build_network(args: Args, spaces: utils.EnvSpaces) -> Network:
-    layers: Any = tuple(args.hidden_sizes), args.cell, args.recurrent_size
-    return Network(spaces.num_actions, *layers, spaces.packing, args.motion_gain)
+    sizes, gain = tuple(args.hidden_sizes), args.motion_gain
+    return Network(spaces.num_actions, sizes, args.cell, args.recurrent_size, spaces.packing, gain)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:

@@ -96,12 +96,13 @@ CASES = {  # script, flags and env, further arguments, and the inputs of the fil
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_one_by_one_in_a_batch_and_as_onnx(case, monkeypatch):
+def test_one_by_one_in_a_batch_and_as_onnx(case, monkeypatch, capfd, caplog):
     script, (env_flags, env), flags, extra, names = CASES[case]
     module, rng = untrained(script, f"{env_flags} {flags}", monkeypatch), np.random.default_rng(1)
     batched, *singles = (module.load_policy("run", deterministic=True) for _ in range(1 + ENVS))
     export.main(Path("run"), Path("policy.onnx"))
     session = onnxruntime.InferenceSession("policy.onnx")
+    assert "[W:onnxruntime" not in capfd.readouterr().err and "onnx_ir" not in caplog.text
     assert [x.name for x in session.get_inputs()] == names.split()
     types = [x.type[7:-1].replace("float", "float32") for x in session.get_inputs()]
     memory, seen = [np.zeros((ENVS, x.shape[1])) for x in session.get_inputs() if x.name == "memory"], set()

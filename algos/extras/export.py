@@ -135,7 +135,8 @@ def to_onnx(policy: Any) -> Any:
     def one_env(*inputs: Any) -> Any:
         return tuple(y[0] for y in jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *(x[None] for x in inputs)))
 
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    for library in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     shapes = [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in leaves]
     model = importlib.import_module("jax2onnx").to_onnx(
         jax.vmap(one_env),
@@ -145,6 +146,9 @@ def to_onnx(policy: Any) -> Any:
         input_names=names(inputs),
         output_names=names(outputs),
     )
+    ir, passes = map(importlib.import_module, ("onnx_ir", "onnx_ir.passes.common"))
+    tidy = passes.LiftSubgraphInitializersToMainGraphPass(), passes.RemoveUnusedNodesPass()
+    model = ir.to_proto(ir.passes.Sequential(*tidy)(ir.from_proto(model)).model)  # or each load would warn
     require_same(model, jax.vmap(one_env), leaves)
     return model
 

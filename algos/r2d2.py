@@ -107,7 +107,7 @@ DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vecto
     "target_network_frequency": (1200,       50,         100,     AUTO),   # Acme; the paper has 2500
     "epsilon_decay_steps":      (0,          20_000,     20_000,  AUTO),   # paper
     "recurrent_size":           (512,        64,         128,     AUTO),   # paper
-    "motion_gain":              (0.0,        0.0,        16.0,    AUTO),   # paper
+    "motion_gain":              (0.0,        0.0,        16.0,    AUTO),   # the paper has none
     "checkpoint_every":         (100_000,    50_000,     AUTO,    AUTO),   # ours
     "eval_every":               (500_000,    20_000,     50_000,  AUTO),   # ours
 }  # fmt: skip
@@ -551,7 +551,7 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
         return jax.tree.map(lambda x: x[:, start:stop].swapaxes(0, 1), batch.sequences)
 
     burn_in, memory = args.burn_in, batch.memory
-    trained, after, both = rows(burn_in, -args.n_step), rows(-args.n_step, None), rows(burn_in, None)
+    trained, after, onward = rows(burn_in, -args.n_step), rows(-args.n_step, None), rows(burn_in, None)
     target_q = network.apply(state.target_params, rows(None, None).inputs, memory)[0][burn_in:]
     if burn_in:  # outside `loss`, so no gradient goes through it
         memory = network.apply(state.policy.params, rows(None, burn_in).inputs, memory)[1]
@@ -560,7 +560,7 @@ def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any
     def loss(params: Any) -> tuple[Array, Any]:
         q, last_memory = network.apply(params, trained.inputs, memory)
         later_q = network.apply(state.policy.params, after.inputs, lax.stop_gradient(last_memory))[0]
-        target = n_step_target(jnp.vstack([q, later_q]), target_q, both, args.gamma, args.n_step)
+        target = n_step_target(jnp.vstack([q, later_q]), target_q, onward, args.gamma, args.n_step)
         return r2d2_loss(q_of(q, trained.action), target, trained.is_step, weight)
 
     return jax.grad(loss, has_aux=True)(state.policy.params)

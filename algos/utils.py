@@ -152,7 +152,7 @@ def start(args: Any, script: str) -> Any:
 
 
 def fill_defaults(args: Any, defaults: Mapping, kind: str) -> Any:
-    """Fills the flags that are AUTO from a table's columns for `kind` and the preset. The rightmost wins."""
+    """Fills AUTO and `Usual` flags from a table's columns for `kind` and the preset. The rightmost wins."""
     applies = [set(head.split()) <= {kind, vars(args).get("preset")} for head in defaults["kind"]]
     rows = {k: zip(defaults[k], applies) for k in defaults if isinstance(getattr(args, k, 0), Usual | None)}
     return dataclasses.replace(args, **{k: x for k in rows for x, on in rows[k] if on and x is not AUTO})

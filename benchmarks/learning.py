@@ -205,7 +205,7 @@ def main(
     """Runs a suite.
 
     Args:
-        suite: small (about five hours on 2 cores), presets, memory, jax, gpu, or full (for a GPU)
+        suite: small (several hours on 2 cores), presets, memory, jax, gpu, or full (for a GPU)
         match: only the runs of this script, or with this text in their <env>__<name>__<seed>
         jobs: runs at a time; on a CPU, one per core does the most
         runs: where the suite's folder goes

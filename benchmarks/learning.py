@@ -62,6 +62,7 @@ def presets_suite() -> list[Experiment]:
     brief = "--total-timesteps 1e5 --eval-every 5000 --eval-episodes 5"
     return [
         Experiment("r2d2", "Breakout-v5", "--preset fast", name="r2d2_fast"),
+        Experiment("sebulba_ppo", "Breakout-v5", "--preset fast", (4, 5, 6), "ppo_fast"),
         Experiment("sebulba_ppo", "Pong-v5 Qbert-v5", "--preset fast --eval-episodes 0", (1,), "ppo_fast"),
         Experiment("sac", mujoco, f"--preset strong {brief}", seeds, "sac_strong"),
         Experiment("sac", "Ant-v5", f"--preset strong --no-norm-obs {brief}", seeds, "sac_strong_raw"),
@@ -74,9 +75,21 @@ def memory_suite() -> list[Experiment]:
     return [
         Experiment("sebulba_ppo_rnn", "popgym:popgym-RepeatPreviousEasy-v0 tasks:blind_cartpole"),
         Experiment("sebulba_ppo_rnn", "tasks:Recall", recall),
-        Experiment("sebulba_ppo_rnn", "Hopper-v5", "--total-timesteps 3e5", (1,)),
+        Experiment("sebulba_ppo_rnn", "Hopper-v5", "--total-timesteps 3e5"),
         Experiment("sebulba_ppo", "popgym:popgym-RepeatPreviousEasy-v0 tasks:blind_cartpole"),
         Experiment("sebulba_ppo", "tasks:Recall", recall),
+    ]
+
+
+def kinds_suite() -> list[Experiment]:
+    """Columns of defaults that the other suites leave out, each on a task that a CPU can afford."""
+    catch = "--total-timesteps 5e4 --eval-every 1e4 --eval-episodes 100"
+    return [
+        Experiment("sebulba_ippo", "tasks:pendulum_pair"),
+        Experiment("sebulba_ippo", "tasks:catch_pair", catch),
+        Experiment("anakin_ppo", "tasks:jax_catch", catch),
+        Experiment("sebulba_ppo_rnn", "tasks:Catch", catch),
+        Experiment("sebulba_ppo_rnn", "tasks:Catch", f"--preset fast {catch}", name="rnn_fast"),
     ]
 
 
@@ -84,8 +97,8 @@ def jax_suite() -> list[Experiment]:
     """One task of each suite that is an extra."""
     brief = "--total-timesteps 1e6 --num-envs 64 --num-steps 32 --eval-every 2e5 --eval-max-steps 1000"
     return [
-        Experiment("anakin_ppo", "craftax/Craftax-Classic-Symbolic-v1 jumanji/Game2048-v1", brief, (1,)),
-        Experiment("anakin_ppo", "playground/CartpoleBalance", brief, (1,)),
+        Experiment("anakin_ppo", "craftax/Craftax-Classic-Symbolic-v1 jumanji/Game2048-v1", brief),
+        Experiment("anakin_ppo", "playground/CartpoleBalance", brief),
     ]
 
 
@@ -99,7 +112,7 @@ def gpu_suite() -> list[Experiment]:
         ("r2d2", "CartPole-v1", 6e4),
         ("sebulba_ippo", "Foraging-8x8-2p-1f-v3", 5e5),
     ]
-    return [Experiment(script, env, f"--preset gpu --total-timesteps {n}", (1,)) for script, env, n in tasks]
+    return [Experiment(script, env, f"--preset gpu --total-timesteps {n}") for script, env, n in tasks]
 
 
 ATARI_57 = """Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling
@@ -126,6 +139,7 @@ SUITES = {
     "small": small_suite(),
     "presets": presets_suite(),
     "memory": memory_suite(),
+    "kinds": kinds_suite(),
     "jax": jax_suite(),
     "gpu": gpu_suite(),
     "full": full_suite(),
@@ -205,7 +219,7 @@ def main(
     """Runs a suite.
 
     Args:
-        suite: small (several hours on 2 cores), presets, memory, jax, gpu, or full (for a GPU)
+        suite: small (several hours on 2 cores), presets, memory, kinds, jax, gpu, or full (for a GPU)
         match: only the runs of this script, or with this text in their <env>__<name>__<seed>
         jobs: runs at a time; on a CPU, one per core does the most
         runs: where the suite's folder goes

@@ -61,6 +61,48 @@ class Catch(gym.Env):
         return grid.repeat(6, 0).repeat(6, 1)
 
 
+class Pair(gym.Env):
+    """A team of two, with a game each. The games must end at the same step."""
+
+    def __init__(self, *games: gym.Env) -> None:
+        self.games = games
+        self.observation_space = gym.spaces.Tuple(game.observation_space for game in games)
+        self.action_space = gym.spaces.Tuple(game.action_space for game in games)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        for game in self.games:
+            game.np_random = self.np_random
+        return tuple(game.reset()[0] for game in self.games), {}
+
+    def step(self, action: Any) -> Any:
+        obs, rewards, terminated, truncated, _ = zip(*(game.step(a) for game, a in zip(self.games, action)))
+        return obs, rewards, all(terminated), all(truncated), {}
+
+
+def catch_pair() -> gym.Env:
+    return Pair(Catch(), Catch())
+
+
+def pendulum_pair() -> gym.Env:
+    return Pair(gym.make("Pendulum-v1"), gym.make("Pendulum-v1"))
+
+
+def jax_catch() -> Any:
+    """gymnax's Catch, drawn like the one above."""
+    from gymnax.environments import spaces
+    from gymnax.environments.bsuite import catch
+
+    class Drawn(catch.Catch):
+        def observation_space(self, params: Any) -> Any:
+            return spaces.Box(0, 255, (36, 36), np.uint8)
+
+        def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Any:
+            return (255 * super().get_obs(state)).astype(np.uint8).repeat(6, 0).repeat(6, 1)
+
+    return Drawn(rows=6, columns=6)
+
+
 def remote_cartpole(latency: float = 0.001) -> gym.Env:
     """CartPole that waits `latency` seconds at each step, as for a simulator on another machine."""
 

@@ -62,7 +62,9 @@ def presets_suite() -> list[Experiment]:
     brief = "--total-timesteps 1e5 --eval-every 5000 --eval-episodes 5"
     return [
         Experiment("r2d2", "Breakout-v5", "--preset fast", name="r2d2_fast"),
-        Experiment("sebulba_ppo", "Breakout-v5", "--preset fast", (4, 5, 6), "ppo_fast"),
+        Experiment(
+            "sebulba_ppo", "Breakout-v5", "--preset fast --total-timesteps 5e5", (4, 5, 6), "ppo_fast"
+        ),
         Experiment("sebulba_ppo", "Pong-v5 Qbert-v5", "--preset fast --eval-episodes 0", (1,), "ppo_fast"),
         Experiment("sac", mujoco, f"--preset strong {brief}", seeds, "sac_strong"),
         Experiment("sac", "Ant-v5", f"--preset strong --no-norm-obs {brief}", seeds, "sac_strong_raw"),
@@ -97,8 +99,8 @@ def jax_suite() -> list[Experiment]:
     """One task of each suite that is an extra."""
     brief = "--total-timesteps 1e6 --num-envs 64 --num-steps 32 --eval-every 2e5 --eval-max-steps 1000"
     return [
-        Experiment("anakin_ppo", "craftax/Craftax-Classic-Symbolic-v1 jumanji/Game2048-v1", brief),
-        Experiment("anakin_ppo", "playground/CartpoleBalance", brief),
+        Experiment("anakin_ppo", "craftax/Craftax-Classic-Symbolic-v1 jumanji/Game2048-v1", brief, (1,)),
+        Experiment("anakin_ppo", "playground/CartpoleBalance", brief, (1,)),
     ]
 
 

@@ -71,6 +71,27 @@ def test_a_label_leaves_out_what_follows_from_a_preset_and_what_an_older_run_lac
     }
 
 
+@pytest.mark.parametrize(
+    ("newer", "label"),
+    [
+        ({"target_kl": 0.01}, "ppo --target-kl 0.01"),
+        ({"frame_stack": 4}, "ppo --frame-stack 4"),
+        ({"preset": "fast"}, "ppo --preset fast"),
+        ({"gamma": 0.5}, "ppo --gamma 0.5"),
+    ],
+)
+def test_an_older_run_is_no_seed_of_a_newer_one_with_another_setting(newer, label):
+    write_run(1, seed=1, gamma=0.9)
+    write_run(2, seed=2, **{"gamma": 0.9, "preset": "textbook", "frame_stack": 1, "target_kl": None} | newer)
+    assert len(found := finals()) == 2 and found[label] == [2]
+
+
+def test_an_older_run_is_a_seed_of_a_newer_one_with_the_same_setting():
+    write_run(1, seed=1, team_reward=True)
+    write_run(2, seed=2, team_reward=True, action_mask=True, preset="textbook", frame_stack=1, target_kl=None)
+    assert finals() == {"ppo": [1, 2]}
+
+
 def test_an_unfinished_run_and_a_repeated_seed_are_named_and_not_averaged(capsys):
     write_run(1, seed=1, total_timesteps=100)
     write_run(2, seed=1, total_timesteps=100)

@@ -17,6 +17,7 @@ BOOKKEEPING = """env_id exp_name seed num_seeds run_dir resume auto_resume evalu
     episodes_csv eval_episodes eval_envs eval_every checkpoint_every chunk_cycles capture_video track
     wandb_project_name wandb_entity coordinator num_processes process_id slurm join_timeout actor_device_ids
     learner_device_ids num_actor_threads worker_processes"""
+IF_ABSENT = {"preset": "textbook", "frame_stack": 1, "obs_layout": "auto"}  # any other flag counts as off
 
 
 class Curve(NamedTuple):
@@ -77,7 +78,8 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_run(folder: Path, tag: str) -> Run:
-    flags, (by_tag, last) = read_object(folder / "args.json"), read_points(folder, tag)
+    flags, (by_tag, last) = IF_ABSENT | read_object(folder / "args.json"), read_points(folder, tag)
+    flags.setdefault("action_mask", "team_reward" in flags)  # teams obeyed masks before there was a flag
     if not by_tag:
         raise ValueError(f"its metrics.csv has no row with the tag {tag}")
     curves = {}
@@ -104,10 +106,15 @@ def find_folders(paths: Iterable[Path]) -> list[Path]:
 def differing_flags(runs: list[Run]) -> set[str]:
     """Among the runs of one script on one env. Those that only follow from --preset go without saying."""
     values: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
-    for run in runs:
-        for flag, value in run.flags.items():
-            values[flag, run.env, flag != "preset" and run.flags.get("preset")].add(value)
-    return {flag for (flag, _, _), seen in values.items() if len(seen) > 1}
+    for flag in {flag for run in runs for flag in run.flags}:
+        for run in runs:
+            values[flag, run.env, flag != "preset" and run.flags["preset"]].add(run.flags.get(flag, ""))
+
+    def differ(seen: set[str]) -> bool:
+        given = seen - {""}  # which stands for an older run that lacks the flag
+        return len(given) > 1 or "" in seen and any(map(json.loads, given))
+
+    return {flag for (flag, _, _), seen in values.items() if differ(seen)}
 
 
 def label(run: Run, flags: set[str], runs: list[Run]) -> str:

@@ -583,10 +583,8 @@ def evaluate(args: Args, network: Any, policy: Policy, folder: Path, step: int, 
         for _ in range(args.eval_max_steps):
             if not len(envs.ids) or (run and run.signal):
                 break
-            noise = draw_noise(rngs, 1, envs.spaces)[0]
-            action = unpack(
-                act(network, policy, obs, mask, 0 * noise if args.deterministic else noise)
-            ).action
+            noise = draw_noise(rngs, 1, envs.spaces)[0] * (0 if args.deterministic else 1)
+            action = unpack(act(network, policy, obs, mask, noise)).action
             obs, mask = obs.copy(), mask.copy()  # JAX may still hold the old buffers
             obs[envs.ids], mask[envs.ids], *_ = envs.step(action[envs.ids])
             envs.retire_finished()

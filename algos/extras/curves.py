@@ -17,7 +17,8 @@ BOOKKEEPING = """env_id exp_name seed num_seeds run_dir resume auto_resume evalu
     episodes_csv eval_episodes eval_envs eval_every checkpoint_every chunk_cycles capture_video track
     wandb_project_name wandb_entity coordinator num_processes process_id slurm join_timeout actor_device_ids
     learner_device_ids num_actor_threads worker_processes"""
-IF_ABSENT = {"preset": "textbook", "frame_stack": 1, "obs_layout": "auto"}  # any other flag counts as off
+# What a run counts as having if it is older than these flags. Any other that it lacks counts as off.
+IF_ABSENT: dict[str, Any] = {"preset": "textbook", "frame_stack": 1, "obs_layout": "auto"}
 
 
 class Curve(NamedTuple):

@@ -116,3 +116,13 @@ class Doors(Toy):
 
 def wrapped_doors():
     return FlattenObservationWrapper(Doors())
+
+
+class Cockpit(Doors):
+    """The same doors, and an image beside a vector."""
+
+    def observation_space(self, params):
+        return spaces.Dict({"dial": spaces.Box(0, 1, (1,)), "window": spaces.Box(0, 1, (20, 20, 1))})
+
+    def get_obs(self, state, params=None, key=None):
+        return {"dial": state.luck[None], "window": jnp.full((20, 20, 1), state.luck)}

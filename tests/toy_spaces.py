@@ -105,6 +105,24 @@ class Camera(Cue):
         return {"camera": depth, "joints": np.float32([self.cue % 2 * 2 - 1]), "task": "reach"}
 
 
+class MaskedCamera(Camera):
+    """The answer after the right one is forbidden."""
+
+    def action_masks(self):
+        return np.arange(4) != (self.cue + 1) % 4
+
+
+class Screen(Cue):
+    """The cue is the bright half of a colour image, over noise."""
+
+    observation_space = Box(0, 255, (20, 24, 3), np.uint8)
+
+    def show(self):
+        image = np.tile(self.np_random.integers(60, size=(1, 24, 3), dtype=np.uint8), (20, 1, 1))
+        image[10 * self.cue :][:10] += 150
+        return image
+
+
 class Echo(Cue):
     """Asks for the cue of the step before, which at the start is the first. 7 at best; 4 with one frame."""
 

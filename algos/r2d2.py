@@ -19,9 +19,9 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -33,84 +33,88 @@ from jax import P, lax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-if TYPE_CHECKING or not __package__:
-    import utils
-    from utils import AUTO, Array, Metrics
-else:  # installed, as a module of cleanpod
-    from . import utils
-    from .utils import AUTO, Array, Metrics
+import cleanpod_utils as utils
+
+AUTO = utils.AUTO  # a flag with this default takes its value from DEFAULTS, by the kind of env
+Array = utils.Array
+Metrics = dict[str, Array]  # by their tags in the log
 
 
-@utils.pytree
 @dataclass
-class Args(utils.RunArgs):
+class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Name-v0 or module:make_env
-    env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
-    seed: int = 1  # of the network, the envs and all noise
-    total_timesteps: int = AUTO  # env steps over all envs, rounded up to a whole cycle
     preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast scores sooner by the clock; gpu fills one
 
-    num_envs: int = AUTO  # over all actor threads
-    num_steps: int = AUTO  # per env in a rollout
-    buffer_size: int = AUTO  # env steps in replay
-    learning_starts: int = AUTO  # steps before the first update; a resume refills replay this far
-    updates_per_step: float = AUTO  # per env step; may be a fraction
-    batch_size: int = AUTO  # sequences in each update
-    sequence_length: int = AUTO  # steps of a sequence that are trained on
-    sequence_stride: int = AUTO  # steps from one sequence's start to the next; by default half the length
-    burn_in: int = AUTO  # steps before those, which only warm the memory up
-    stored_state: bool = True  # begin a sequence with the actor's memory, instead of zeros (paper)
-    learning_rate: float = AUTO  # of Adam
-    anneal_lr: bool = AUTO  # lower the learning rate linearly to 0
-    adam_eps: float = utils.Usual(1e-3)  # in Adam's denominator (paper); --preset fast lowers it
-    max_grad_norm: float = 40.0  # longer gradients are scaled down to this (ours)
-    gamma: float = 0.997  # discount (paper)
-    n_step: int = 5  # rewards in a target before it bootstraps (paper)
-    target_network_frequency: int = AUTO  # updates between copies to the target network
-    priority_exponent: float = 0.9  # 0 samples uniformly (paper)
-    importance_exponent: float = 0.6  # 1 undoes all of the bias from priorities (paper)
-    epsilon: float = 0.4  # the first env's chance of a random action (paper)
-    epsilon_power: float = 8.0  # the last env's is --epsilon to this power (paper)
-    epsilon_decay_steps: int = AUTO  # each env's falls from 1 to its own value in this many steps
-    eval_epsilon: float = 0.01  # the chance of a random action in evaluation (ours)
-    cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer (paper)
-    recurrent_size: int = AUTO  # units in that layer, and in each dueling head
-    hidden_sizes: tuple[int, ...] = (64,)  # of the torso on vectors (ours)
-    motion_gain: float = AUTO  # add this times each frame's difference from its stack's mean (ours)
-
-    policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
-    num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
-    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
+    num_envs: utils.Count = AUTO  # over all actor threads
+    num_steps: utils.Count = AUTO  # per env in a rollout
+    buffer_size: utils.Count = AUTO  # env steps in replay
     save_replay: bool = False  # with each checkpoint, so that a resume need not refill it
-    worker_processes: bool = False  # each actor thread steps its envs in a process of its own
-    obs_layout: Literal["auto", "vector", "chw", "hwc", "format-1"] = "auto"  # how to read a 2-D or 3-D Box
-    frame_stack: int = 1  # the network sees this many of the latest observations
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # options that differ in evaluation
+    learning_starts: utils.Steps = AUTO  # steps before the first update; a resume refills this many
+    updates_per_step: utils.Positive = AUTO  # per env step; may be a fraction
+    batch_size: utils.Count = AUTO  # sequences in each update
+    sequence_length: utils.Count = AUTO  # steps of a sequence that are trained on
+    sequence_stride: utils.Count = AUTO  # from one sequence's start to the next; by default half the length
+    burn_in: utils.Steps = AUTO  # steps before those, which only warm the memory up
+    stored_state: bool = True  # begin a sequence with the actor's memory, instead of zeros (paper)
+    learning_rate: utils.Positive = AUTO  # of Adam
+    anneal_lr: bool = AUTO  # lower the learning rate linearly to 0
+    adam_eps: utils.Positive = utils.Usual(1e-3)  # in Adam's denominator (paper)
+    max_grad_norm: utils.Positive = 40.0  # longer gradients are scaled down to this (ours)
+    gamma: utils.Fraction = 0.997  # discount (paper)
+    n_step: utils.Count = 5  # rewards in a target before it bootstraps (paper)
+    target_network_frequency: utils.Count = AUTO  # updates between copies to the target network
+    priority_exponent: utils.Fraction = 0.9  # 0 samples uniformly (paper)
+    importance_exponent: utils.Fraction = 0.6  # 1 undoes all of the bias from priorities (paper)
+    epsilon: utils.Fraction = 0.4  # the first env's chance of a random action (paper)
+    epsilon_power: Annotated[float, (1, math.inf)] = 8.0  # the last env's is --epsilon to this power (paper)
+    epsilon_decay_steps: utils.Steps = AUTO  # each env's falls from 1 to its own value in this many steps
+    eval_epsilon: utils.Fraction = 0.01  # the chance of a random action in evaluation (ours)
+    cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer (paper)
+    recurrent_size: utils.Count = AUTO  # units in that layer, and in each dueling head
+    hidden_sizes: tuple[utils.Count, ...] = (64,)  # of the torso on vectors (ours)
+    motion_gain: utils.Weight = AUTO  # add this times each frame's difference from its stack's mean (ours)
 
 
 DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vectors are ours.
-    "kind":                     ("pixels",   "discrete", "fast",  "gpu"),  # the source for pixels:
-    "total_timesteps":          (10_000_000, 200_000,    500_000, AUTO),   # ours
-    "num_envs":                 (16,         16,         AUTO,    128),    # ours
-    "num_steps":                (32,         16,         AUTO,    16),     # ours
-    "buffer_size":              (1_000_000,  100_000,    500_000, AUTO),   # ours, to fit in 8 GB
-    "learning_starts":          (10_000,     2_000,      5_000,   AUTO),   # ours
-    "updates_per_step":         (1 / 256,    1 / 32,     1 / 32,  AUTO),   # ours: 5 uses of each step
-    "batch_size":               (32,         32,         16,      64),     # Acme; the paper has 64
-    "sequence_length":          (40,         20,         8,       AUTO),   # Acme; the paper has 80
-    "burn_in":                  (8,          8,          2,       AUTO),   # Acme; the paper has 40
-    "learning_rate":            (1e-4,       2e-3,       4e-4,    AUTO),   # paper
-    "anneal_lr":                (False,      True,       AUTO,    AUTO),   # paper
-    "adam_eps":                 (1e-3,       1e-3,       1e-6,    AUTO),   # paper
-    "target_network_frequency": (1200,       50,         100,     AUTO),   # Acme; the paper has 2500
-    "epsilon_decay_steps":      (0,          20_000,     20_000,  AUTO),   # paper
-    "recurrent_size":           (512,        64,         128,     AUTO),   # paper
-    "motion_gain":              (0.0,        0.0,        16.0,    AUTO),   # the paper has none
-    "checkpoint_every":         (100_000,    50_000,     AUTO,    AUTO),   # ours
-    "eval_every":               (500_000,    20_000,     50_000,  AUTO),   # ours
+    "kind":                     ("pixels",   "discrete"),  # the source for pixels:
+    "total_timesteps":          (10_000_000, 200_000),     # ours
+    "num_envs":                 (16,         16),          # ours
+    "num_steps":                (32,         16),          # ours
+    "buffer_size":              (1_000_000,  100_000),     # ours, to fit in 8 GB
+    "learning_starts":          (10_000,     2_000),       # ours
+    "updates_per_step":         (1 / 256,    1 / 32),      # ours: 5 uses of each step
+    "batch_size":               (32,         32),          # Acme; the paper has 64
+    "sequence_length":          (40,         20),          # Acme; the paper has 80
+    "burn_in":                  (8,          8),           # Acme; the paper has 40
+    "learning_rate":            (1e-4,       2e-3),        # paper
+    "anneal_lr":                (False,      True),        # paper
+    "target_network_frequency": (1200,       50),          # Acme; the paper has 2500
+    "epsilon_decay_steps":      (0,          20_000),      # paper
+    "recurrent_size":           (512,        64),          # paper
+    "motion_gain":              (0.0,        0.0),         # the paper has none
+    "policy_lag":               (0,          0),           # ours
+    "checkpoint_every":         (100_000,    50_000),      # ours
+    "eval_every":               (500_000,    20_000),      # ours
 }  # fmt: skip
+PRESETS = {  # what each changes of the defaults
+    "fast": dict(
+        total_timesteps=500_000,
+        buffer_size=500_000,
+        learning_starts=5_000,
+        updates_per_step=1 / 32,
+        batch_size=16,
+        sequence_length=8,
+        burn_in=2,
+        learning_rate=4e-4,
+        adam_eps=1e-6,
+        target_network_frequency=100,
+        epsilon_decay_steps=20_000,
+        recurrent_size=128,
+        motion_gain=16.0,
+        eval_every=50_000,
+    ),
+    "gpu": dict(num_envs=128, num_steps=16, batch_size=64),
+}
 ATARI = {"episodic_life": False, "reward_clip": False, "repeat_action_probability": 0.0}  # --env-kwargs wins
 FAST_ATARI = ATARI | {"episodic_life": True, "reward_clip": True, "img_height": 52, "img_width": 52}
 
@@ -121,48 +125,35 @@ FAST_ATARI = ATARI | {"episodic_life": True, "reward_clip": True, "img_height": 
 class Inputs(NamedTuple):
     """What the network is fed at a step."""
 
-    obs: Array
+    obs: utils.Obs
     last_action: Array
     last_reward: Array
     first: Array  # of an episode: the memory is cleared, and the two above are ignored
 
 
-class Network(nn.Module):
-    num_actions: int
+class Encoder(nn.Module):
     hidden_sizes: tuple[int, ...]
-    cell: str
-    size: int
-    packing: Any = None  # of an image and a vector
-    motion_gain: float = 0.0
-
-    def blank_memory(self, count: int) -> np.ndarray:
-        return np.zeros((count, self.size * (2 if self.cell == "lstm" else 1)), np.float32)
+    relu: bool
 
     @nn.compact
-    def __call__(self, inputs: Inputs, memory: Array) -> tuple[Array, Array]:
-        """[T, B, ...] and the memory before, [B, M] -> Q-values [T, B, A] and the memory after."""
-        cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
-        # All that needs no memory is computed for every step at once, outside the scan.
-        obs, last_action, last_reward, first = (x.reshape(-1, *x.shape[2:]) for x in inputs)
-        x = obs if obs.ndim == 2 else obs.transpose(0, 2, 3, 1)
-        x = x + self.motion_gain * (x - x.mean(-1, keepdims=True)) if self.motion_gain else x
-        features = Encoder(self.hidden_sizes, relu=True)(self.packing.split(x)[0] if self.packing else x)
-        last = jnp.column_stack([nn.one_hot(last_action, self.num_actions), rescale(last_reward)])
-        x = jnp.hstack([features, jnp.where(first[:, None], 0, last)])
-        drives = nn.Dense(gates * self.size, kernel_init=orthogonal())(x).reshape(*inputs.first.shape, -1)
-        kernel = self.param("recurrent_kernel", orthogonal(), (self.size, gates * self.size))
-
-        def step(memory: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            drive, first = now
-            memory = cell(kernel, jnp.where(first[:, None], 0, memory), drive)
-            return memory, memory[:, : self.size]
-
-        memory, outputs = lax.scan(step, memory, (drives, inputs.first))
-        heads = nn.Dense(2 * self.size, kernel_init=orthogonal(math.sqrt(2)))
-        for_value, for_advantage = jnp.split(nn.relu(heads(outputs.reshape(len(x), -1))), 2, axis=-1)
-        advantage = nn.Dense(self.num_actions, kernel_init=orthogonal(0.1))(for_advantage)
-        q = nn.Dense(1, kernel_init=orthogonal(0.1))(for_value) + advantage - advantage.mean(1, keepdims=True)
-        return q.reshape(*inputs.first.shape, -1), memory
+    def __call__(self, obs: utils.Obs) -> Array:
+        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        init = orthogonal(math.sqrt(2))
+        features = []
+        if obs.image is not None:
+            # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+            margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
+            x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
+            x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
+            x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
+            features.append(nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))))
+        if obs.vector is not None:
+            x = obs.vector
+            for size in self.hidden_sizes:
+                x = nn.Dense(size, kernel_init=init)(x)
+                x = nn.relu(x) if self.relu else nn.tanh(x)
+            features.append(x)
+        return jnp.hstack(features)
 
 
 def lstm_step(kernel: Array, memory: Array, drive: Array) -> Array:
@@ -180,26 +171,55 @@ def gru_step(kernel: Array, memory: Array, drive: Array) -> Array:
     return keep * memory + (1 - keep) * nn.tanh(new + nn.sigmoid(read + own_read) * own_new)
 
 
-class Encoder(nn.Module):
+class Network(nn.Module):
+    num_actions: int
     hidden_sizes: tuple[int, ...]
-    relu: bool
+    cell: str
+    recurrent_size: int
+    motion_gain: float
+
+    def blank_memory(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.recurrent_size * (2 if self.cell == "lstm" else 1)), np.float32)
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        """Vectors [B, D], uint8 images [B, H, W, C], or a tuple of both -> features [B, F]."""
-        if isinstance(x, tuple):
-            return jnp.hstack([Encoder(self.hidden_sizes, self.relu)(part) for part in x])
-        init = orthogonal(math.sqrt(2))
-        if x.ndim == 2:
-            for size in self.hidden_sizes:
-                x = (nn.relu if self.relu else nn.tanh)(nn.Dense(size, kernel_init=init)(x))
-            return x
-        # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
-        margins = [(0, max(36 - size, (36 - size) % 8)) for size in x.shape[1:3]]
-        x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(x / 255))
-        x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-        x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-        return nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+    def __call__(self, inputs: Inputs, memory: Array) -> tuple[Array, Array]:
+        """[T, B, ...] and the memory before, [B, M] -> Q-values [T, B, A] and the memory after."""
+        cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
+        size = self.recurrent_size
+        # All that needs no memory is computed for every step at once, outside the scan.
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
+        features = Encoder(self.hidden_sizes, relu=True)(prepare(flat.obs, self.motion_gain))
+        last = jnp.column_stack([nn.one_hot(flat.last_action, self.num_actions), rescale(flat.last_reward)])
+        x = jnp.hstack([features, jnp.where(flat.first[:, None], 0, last)])
+        drives = nn.Dense(gates * size, kernel_init=orthogonal())(x).reshape(*inputs.first.shape, -1)
+        kernel = self.param("recurrent_kernel", orthogonal(), (size, gates * size))
+
+        def step(memory: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            drive, first = now
+            memory = cell(kernel, jnp.where(first[:, None], 0, memory), drive)
+            return memory, memory[:, :size]
+
+        memory, outputs = lax.scan(step, memory, (drives, inputs.first))
+        heads = nn.relu(nn.Dense(2 * size, kernel_init=orthogonal(math.sqrt(2)))(outputs.reshape(len(x), -1)))
+        for_value, for_advantage = jnp.split(heads, 2, axis=-1)
+        advantage = nn.Dense(self.num_actions, kernel_init=orthogonal(0.1))(for_advantage)
+        value = nn.Dense(1, kernel_init=orthogonal(0.1))(for_value)
+        q = value + advantage - advantage.mean(1, keepdims=True)
+        return q.reshape(*inputs.first.shape, -1), memory
+
+
+def prepare(obs: utils.Obs, motion_gain: float) -> utils.Obs:
+    """What the encoder sees: an image's channels last, and what differs between them magnified."""
+    if obs.image is None:
+        return obs
+    image = jnp.moveaxis(obs.image, -3, -1)
+    if motion_gain:
+        image += motion_gain * (image - image.mean(-1, keepdims=True))
+    return obs._replace(image=image)
+
+
+def build_network(args: Args, spaces: utils.Spaces) -> Network:
+    return Network(spaces.num_actions, args.hidden_sizes, args.cell, args.recurrent_size, args.motion_gain)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -208,23 +228,19 @@ class Encoder(nn.Module):
 class Policy(NamedTuple):
     """All that acting needs."""
 
-    params: Any
-    mean_reward: Array  # that the network was lately fed, for a user of `load_policy` who has none to give
+    params: optax.Params
 
 
 class Rollout(NamedTuple):
     """[T, B, ...]: T steps in each of B envs."""
 
-    obs: Array
-    last_action: Array
-    last_reward: Array
-    first: Array
+    inputs: Inputs
     memory: Array  # before the step
     action: Array
-    next_obs: Array  # what the action led to, even where the env then reset
+    next_obs: utils.Obs  # what the action led to, even where the env then reset
     reward: Array
     terminated: Array
-    truncated: Array
+    truncated: Array  # by a time limit
 
 
 class Sequences(NamedTuple):
@@ -243,6 +259,10 @@ class Batch(NamedTuple):
     probability: Array  # [N], with which each was drawn
 
 
+def take(tree: utils.Tree, index: object) -> utils.Tree:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
 def rescale(x: Array) -> Array:
     """h(x) = sign(x) (sqrt(|x| + 1) - 1) + x / 1000, written so that a small x keeps its digits."""
     return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + 1e-3 * x
@@ -258,13 +278,18 @@ def q_of(q: Array, action: Array) -> Array:
     return jnp.where(action[..., None] == jnp.arange(q.shape[-1]), q, 0).sum(-1)
 
 
+def best_action(q: Array, mask: Array | None) -> Array:
+    """Of those that are legal."""
+    return jnp.argmax(q if mask is None else jnp.where(mask, q, -jnp.inf), axis=-1)
+
+
 def n_step_target(q: Array, target_q: Array, rows: Sequences, gamma: float, n: int) -> Array:
     """h(r_t + ... + gamma^(n-1) r_t+n-1 + gamma^n h^-1(target_q(s_t+n, argmax q))). [T + n, N] -> [T, N]
 
     The sum ends early at a termination, with no future value; and at a time limit, with that of the
     final observation.
     """
-    target = value = unscale(q_of(target_q, q.argmax(-1)))
+    target = value = unscale(q_of(target_q, best_action(q, rows.inputs.obs.mask)))
     for k in range(1, n + 1):
         future = jnp.where(rows.terminated[:-k], 0, target[1:])
         target = jnp.where(rows.is_step[:-k], rows.reward[:-k] + gamma * future, value[:-k])
@@ -287,7 +312,7 @@ def importance_weights(probability: Array, exponent: float) -> Array:
     return (lax.pmin(probability.min(), "learner") / probability) ** exponent
 
 
-def epsilons(args: Args, indices: Any, step: int) -> np.ndarray:
+def epsilons(args: Args, indices: Array, step: int) -> np.ndarray:
     """The ladder from epsilon to epsilon^power over all envs, at the rungs `indices`."""
     ladder = args.epsilon ** np.linspace(1, args.epsilon_power, args.num_envs)[indices]
     return ladder + (1 - ladder) * max(0, args.epsilon_decay_steps - step) / max(1, args.epsilon_decay_steps)
@@ -297,20 +322,19 @@ def epsilons(args: Args, indices: Any, step: int) -> np.ndarray:
 
 
 class Frames:
-    """Each env's observations, as windows on a ring of planes. Stacks that overlap share their planes.
+    """Each env's images, as windows on a ring of planes, one a channel. Overlapping stacks share planes."""
 
-    A plane is one channel of an image, or a whole vector.
-    """
-
-    def __init__(self, spaces: utils.EnvSpaces, num_envs: int, capacity: int) -> None:
-        blank, self.depth = spaces.blank_obs, spaces.blank_obs.shape[1] if spaces.pixels else 1
-        self.shape = blank.shape[1:]
-        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, blank.size // self.depth), blank.dtype)
+    def __init__(self, shape: tuple[int, ...], num_envs: int, capacity: int) -> None:
+        self.shape = shape  # [C, H, W]
+        self.depth = shape[0]
+        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, shape[1] * shape[2]), np.uint8)
         self.written = np.zeros(num_envs, np.int64)  # planes so far; positions count on past the ring's end
 
-    def add(self, env: int, obs: np.ndarray) -> int:
-        """Stores what is new in `obs`, and returns the position of its first plane."""
-        planes, end, ring = obs.reshape(self.depth, -1), int(self.written[env]), self.planes[:, env]
+    def add(self, env: int, image: np.ndarray) -> int:
+        """Stores what is new in `image`, and returns the position of its first plane."""
+        planes = image.reshape(self.depth, -1)
+        ring = self.planes[:, env]
+        end = int(self.written[env])
         shared = min(self.depth - 1, end)
         while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
             shared -= 1
@@ -323,89 +347,135 @@ class Frames:
         rows = (position[..., None] + np.arange(self.depth)) % len(self.planes)
         return self.planes[rows, env[..., None]].reshape(*position.shape, *self.shape)
 
+    def oldest(self) -> np.ndarray:
+        """The first position that each env still has."""
+        return self.written - len(self.planes)
 
-def planes_per_image(args: Args, spaces: utils.EnvSpaces) -> float:
+
+def planes_per_step(env: utils.HostEnv) -> float:
     """The room that a step needs in `Frames`. Only playing shows whether an image's channels are a stack."""
-    frames, rng = Frames(spaces, 1, 0), np.random.default_rng(0)
-    with contextlib.closing(utils.open_envs(args, [0], "probe")) as envs:
-        position, planes = frames.add(0, envs.reset()), 1
-        for action in rng.uniform(0, spaces.num_actions, (32, 1, spaces.num_actions)):  # any will do
-            step = envs.step(action)
-            planes = max(planes, frames.add(0, step.final_obs) - position)
-            position = frames.add(0, step.obs)
+    if not env.spaces.pixels:
+        return 0
+    frames = Frames(env.spaces.blank_obs.image.shape[1:], num_envs=1, capacity=0)
+    planes = 1
+    with env.for_a_try() as envs:
+        position = frames.add(0, envs.obs.image)
+        rng = np.random.default_rng(0)
+        for _ in range(32):
+            step = envs.step(env.spaces.random_actions(envs.obs, rng))
+            planes = max(planes, frames.add(0, step.final_obs.image) - position)
+            position = frames.add(0, step.obs.image)
     return planes * 1.06  # with a margin for first observations; beyond it, the oldest steps go early
+
+
+def stored_form(obs: utils.Obs) -> utils.Obs:
+    """One observation as replay holds it: with a position in `Frames` in the place of its image."""
+    obs = jax.tree.map(lambda x: x[0], obs)
+    return obs if obs.image is None else obs._replace(image=np.int64(0))
+
+
+def make_rings(
+    args: Args, spaces: utils.Spaces, row: utils.Tree, length: int, planes: float, more: float = 0
+) -> utils.Tree:
+    """[length, envs, ...] of each array in `row`, and any `Frames`. A row has `more` bytes elsewhere."""
+    envs = args.num_envs // args.num_processes  # each process has its own shard
+    image = spaces.blank_obs.image
+    size = length * envs * (utils.bytes_of(row) + more + (0 if image is None else planes * image[0, 0].size))
+    utils.require_memory(f"a replay of {args.buffer_size:,} steps", size, "--buffer-size")
+    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {size / 1e9:.2f} GB")
+    rings = jax.tree.map(lambda x: np.zeros((length, envs, *x.shape), x.dtype), row)
+    return rings, None if image is None else Frames(image.shape[1:], envs, int(length * planes))
 
 
 class Replay:
     """Each env's latest episodes, end to end in a ring of rows. A sequence starts at every stride-th row."""
 
-    def __init__(self, args: Args, spaces: utils.EnvSpaces, network: Network) -> None:
-        self.args, self.stride = args, args.sequence_stride
-        self.num_envs = envs = args.num_envs // args.num_processes  # each process has its own shard
+    def __init__(self, args: Args, env: utils.HostEnv) -> None:
+        self.args = args
+        self.stride = args.sequence_stride
         self.window = args.burn_in + args.sequence_length + args.n_step
-        slots, blank_memory = -(-args.buffer_size // (args.num_envs * self.stride)), network.blank_memory(1)
-        fields = [("obs", "i8"), ("last_action", "i4"), ("last_reward", "f4"), ("first", "?")]
-        fields += [("action", "i4"), ("reward", "f4"), ("terminated", "?"), ("is_step", "?")]
-        planes = planes_per_image(args, spaces) if spaces.pixels else 1
-        row_bytes = np.dtype(fields).itemsize + (blank_memory.nbytes + 8) / self.stride
-        row_bytes += planes * Frames(spaces, 1, 0).planes[0].nbytes
-        self.nbytes = row_bytes * args.buffer_size / args.num_processes
-        utils.optional("limits.require_replay", args, self.nbytes)
-        self.frames = Frames(spaces, envs, int(slots * self.stride * planes))
-        self.rows = np.zeros((slots * self.stride, envs), fields)
-        self.memories = np.zeros((slots, envs, blank_memory.size), np.float32)
+        slots = math.ceil(
+            args.buffer_size / (args.num_envs * self.stride)
+        )  # for sequences, in each env's ring
+        self.length = slots * self.stride
+        envs = args.num_envs // args.num_processes
+        memory = build_network(args, env.spaces).blank_memory(1)
+        inputs = Inputs(stored_form(env.spaces.blank_obs), np.int32(0), np.float32(0), np.False_)
+        row = Sequences(inputs, np.int32(0), np.float32(0), np.False_, np.False_)
+        more = (memory.nbytes + 8) / self.stride
+        self.rows, self.frames = make_rings(args, env.spaces, row, self.length, planes_per_step(env), more)
+        self.memories = np.zeros((slots, envs, memory.size), np.float32)
         self.weights = np.zeros((slots, envs))  # priority^exponent; 0 unless the sequence is whole
         self.added = np.zeros(1, np.int64)  # steps per env so far
         self.written = np.zeros(envs, np.int64)  # rows so far
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All its state, for --save-replay to write, or to fill in."""
-        own = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return own | {"planes": self.frames.planes, "planes_written": self.frames.written}
+        frames = {"planes": self.frames.planes, "planes_written": self.frames.written} if self.frames else {}
+        counts = {"added": self.added, "written": self.written}
+        return utils.named_leaves(
+            {"rows": self.rows, "memories": self.memories, "weights": self.weights, **counts, **frames}
+        )
 
     def cut(self) -> None:
         """Ends each env's episode as a time limit would: envs restart on a resume."""
-        newest = (self.written - 1) % len(self.rows), np.arange(self.num_envs)
-        self.rows["is_step"][newest] &= self.rows["terminated"][newest]
+        newest = (self.written - 1) % self.length, np.arange(len(self.written))
+        self.rows.is_step[newest] &= self.rows.terminated[newest]
 
     def add(self, rollout: Rollout) -> None:
+        """A step is a row. So is the final observation after a time limit, which targets bootstrap from."""
+        no = np.zeros_like(rollout.terminated)
+        steps = Sequences(rollout.inputs, rollout.action, rollout.reward, rollout.terminated, is_step=~no)
+        finals = Sequences(
+            Inputs(rollout.next_obs, rollout.action, rollout.reward, first=no), no, no, no, is_step=no
+        )
+        at_limit = rollout.truncated & ~rollout.terminated
         top = self.weights.max() or 1.0
-        for env in range(self.num_envs):
-            # Padding before an env's very first step, which could otherwise only ever be burn-in.
-            self.written[env] = max(self.written[env], self.args.burn_in)
-            for step in map(Rollout._make, zip(*(x[:, env] for x in rollout))):
-                inputs = self.frames.add(env, step.obs), step.last_action, step.last_reward, step.first
-                self.write(env, (*inputs, step.action, step.reward, step.terminated, True), step.memory, top)
-                if step.truncated and not step.terminated:
-                    inputs = self.frames.add(env, step.next_obs), step.action, step.reward, False
-                    self.write(env, (*inputs, 0, 0, False, False), 0, top)
+        for env in range(len(self.written)):
+            rows, memory = take((steps, rollout.memory), np.s_[:, env])
+            (limits,) = at_limit[:, env].nonzero()
+            if len(limits):
+                insert = functools.partial(np.insert, obj=limits + 1, axis=0)
+                rows = jax.tree.map(
+                    lambda x, final, f=insert: f(x, values=final), rows, take(finals, (limits, env))
+                )
+                memory = insert(memory, values=0)
+            self.write(env, rows, memory, top)
         self.added += len(rollout.reward)
-        self.weights[self.rows["obs"][:: self.stride] < self.frames.written - len(self.frames.planes)] = 0
+        if self.frames:  # whose ring may have run out first
+            self.weights[self.rows.inputs.obs.image[:: self.stride] < self.frames.oldest()] = 0
 
-    def write(self, env: int, row: tuple[Any, ...], memory: Array, weight: float) -> None:
-        """The row may begin a sequence, in the place of an old one, and may complete another."""
-        t = self.written[env]
-        self.rows[t % len(self.rows), env] = row
-        self.written[env] += 1
-        if t % self.stride == 0:
-            slot = t % len(self.rows) // self.stride
-            self.memories[slot, env], self.weights[slot, env] = memory, 0
-        if (start := t + 1 - self.window) >= 0 and start % self.stride == 0:
-            self.weights[start % len(self.rows) // self.stride, env] = weight
+    def write(self, env: int, rows: Sequences, memory: Array, weight: float) -> None:
+        """Some rows begin a sequence, in the place of an old one, and some complete one."""
+        if self.frames:
+            positions = np.array([self.frames.add(env, image) for image in rows.inputs.obs.image])
+            rows = rows._replace(inputs=rows.inputs._replace(obs=rows.inputs.obs._replace(image=positions)))
+        # There is padding before an env's very first step, which could otherwise only ever be burn-in.
+        times = max(self.written[env], self.args.burn_in) + np.arange(len(memory))
+        self.written[env] = times[-1] + 1
+        for ring, x in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows)):
+            ring[times % self.length, env] = x
+
+        begins = times % self.stride == 0
+        slots = times[begins] % self.length // self.stride
+        self.memories[slots, env] = memory[begins]
+        self.weights[slots, env] = 0
+        starts = times + 1 - self.window
+        whole = starts[(starts % self.stride == 0) & (starts >= max(0, self.written[env] - self.length))]
+        self.weights[whole % self.length // self.stride, env] = weight
 
     def sample(self, rng: np.random.Generator, updates: int, size: int) -> tuple[Array, Batch]:
         """Keys [updates, size] and their batches. One running sum a cycle costs less than a sum tree."""
         totals = np.cumsum(self.weights)
         keys = np.searchsorted(totals, rng.random((updates, size)) * totals[-1], side="right")
-        slot, env = np.divmod(keys, self.num_envs)
+        slot, env = np.divmod(keys, len(self.written))
         times = slot[..., None] * self.stride + np.arange(self.window)
-        rows = self.rows[times % len(self.rows), env[..., None]]
-        columns = {name: rows[name].copy() for name in rows.dtype.names or ()}
-        columns["obs"] = self.frames.read(env[..., None], columns["obs"])
-        inputs = Inputs(*(columns.pop(name) for name in Inputs._fields))
+        rows = take(self.rows, (times % self.length, env[..., None]))
+        if self.frames:
+            obs = rows.inputs.obs._replace(image=self.frames.read(env[..., None], rows.inputs.obs.image))
+            rows = rows._replace(inputs=rows.inputs._replace(obs=obs))
         memory = np.where(self.args.stored_state, self.memories[slot, env], 0)
-        probability = np.float32(self.weights[slot, env] / totals[-1])
-        return keys, Batch(Sequences(inputs, **columns), memory, probability)
+        return keys, Batch(rows, memory, np.float32(self.weights[slot, env] / totals[-1]))
 
     def prioritise(self, keys: Array, priorities: Array) -> None:
         self.weights.flat[keys] = (np.asarray(priorities) + 1e-6) ** self.args.priority_exponent
@@ -414,85 +484,106 @@ class Replay:
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def greedy(network: Network, policy: Policy, inputs: Inputs, memory: Array) -> tuple[Array, Array]:
-    q, memory = network.apply(policy.params, jax.tree.map(lambda x: x[None], inputs), memory)
-    return q[0].argmax(-1), memory
+@functools.partial(jax.jit, static_argnames="network")
+def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, dice: Array) -> tuple[Array, Array]:
+    """The action [B] and the next memory. Dice of 0 take the best action; others pick a legal one."""
+    q, memory = network.apply(policy.params, take(inputs, None), memory)
+    legal = jnp.ones_like(q[0], bool) if inputs.obs.mask is None else inputs.obs.mask
+    picked = jnp.argmax(jnp.int32(legal).cumsum(-1) >= (dice * legal.sum(-1))[:, None], axis=-1)
+    return jnp.where(dice > 0, picked, best_action(q[0], inputs.obs.mask)), memory
 
 
-class Players:
-    """Epsilon-greedy play in a batch of envs, with what each has to remember from step to step."""
+def roll_dice(epsilon: Array, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
+    """[steps, envs]: with a chance of epsilon uniform in (0, 1), and else 0.
 
-    def __init__(self, network: Network, seeds: Sequence[Any]) -> None:
-        self.network, self.rngs, count = network, [np.random.default_rng(seed) for seed in seeds], len(seeds)
-        self.memory, self.first = network.blank_memory(count), np.ones(count, bool)
-        self.last_action, self.last_reward = np.zeros(count, np.int32), np.zeros(count, np.float32)
+    Each env has its own stream, so the layout of threads cannot change an action.
+    """
+    chance, dice = np.array([rng.random((steps, 2)) for rng in rngs]).T
+    return np.where(chance < epsilon, dice, 0).astype(np.float32)
 
-    def act(self, policy: Policy, obs: Array, epsilon: Array, xp: Any = np) -> np.ndarray:
-        """[B]. Each env has its own random stream, so the layout of threads cannot change an action."""
-        inputs = Inputs(obs, self.last_action, self.last_reward, self.first)
-        best, self.memory = map(xp.asarray, greedy(self.network, policy, inputs, self.memory))
-        chance, choice = np.array([rng.random(2) for rng in self.rngs]).T
-        self.last_action = xp.where(chance < epsilon, np.int32(choice * self.network.num_actions), best)
-        self.first = np.zeros(len(obs), bool)
-        return self.last_action
+
+def no_inputs(obs: utils.Obs, count: int) -> Inputs:
+    """Of envs that begin an episode."""
+    return Inputs(obs, np.zeros(count, np.int32), np.zeros(count, np.float32), np.ones(count, bool))
+
+
+def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
+    """A list of T steps as one, [T, ...]. What is on a device stays there."""
+    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
+
+
+def local_copy(policy: Policy, device: jax.Device) -> Policy:
+    """From the learner, where each device has all of it, to one device."""
+    return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
 class Delivery(NamedTuple):
     rollout: Rollout
-    episodes: list[dict[str, float]]
+    episodes: list[utils.Episode]  # that ended in it
     waited: float  # seconds, for the policy
 
 
 class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
-    def __init__(self, args: Args, network: Network, device: Any, indices: Any, start: int) -> None:
+    def __init__(
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+    ) -> None:
+        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
-        self.args, self.network, self.device, self.step = args, network, device, start
-        self.indices, self.seeds = indices, [utils.seed_for(args.seed, "train", i, start) for i in indices]
-        self.players = Players(network, [utils.seed_for(args.seed, "act", i, start) for i in indices])
-        self.policies, self.deliveries = queue.SimpleQueue[Any](), queue.SimpleQueue[Delivery]()
+        self.args = args
+        self.env = env
+        self.device = device
+        self.network = build_network(args, env.spaces)
+        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
+        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
+        self.indices = indices
+        self.inputs = no_inputs(utils.Obs(), len(indices))
+        self.memory = self.network.blank_memory(len(indices))
+        self.step = start  # of the whole run, at the start of the next rollout
+        self.policies = queue.SimpleQueue[Policy | None]()
+        self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
         self.error: BaseException | None = None
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), self.device))
+        self.policies.put(local_copy(policy, self.device))
 
     def run(self) -> None:
         try:
-            with contextlib.closing(utils.open_envs(self.args, self.seeds)) as envs:
-                self.obs, idle_since = envs.reset(), time.perf_counter()
+            with self.env.for_training(self.seeds) as envs:
+                idle_since = time.perf_counter()
                 while (policy := self.policies.get()) is not None:
                     waited = time.perf_counter() - idle_since
                     rollout = self.collect(envs, policy)
-                    episodes, envs.episodes = envs.episodes, []
-                    self.deliveries.put(Delivery(rollout, episodes, waited))
+                    self.deliveries.put(Delivery(rollout, envs.episodes.take(), waited))
                     self.step += self.args.num_envs * self.args.num_steps
                     idle_since = time.perf_counter()
         except BaseException as error:
-            self.error = error
+            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.HostEnvs, policy: Policy) -> Rollout:
-        players, epsilon, rows = self.players, epsilons(self.args, self.indices, self.step), []
-        for _ in range(self.args.num_steps):
+    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+        rows = []
+        for dice in roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
-            before = self.obs, players.last_action, players.last_reward, players.first, players.memory
-            action = players.act(policy, self.obs, epsilon)
+            inputs = self.inputs._replace(obs=envs.obs)
+            memory = self.memory
+            action, self.memory = map(np.asarray, act(self.network, policy, inputs, memory, dice))
             step = envs.step(action[:, None])
-            rows.append((*before, action, step.final_obs, step.reward, step.terminated, step.truncated))
-            self.obs, players.last_reward = step.obs, step.reward
-            players.first = step.terminated | step.truncated
-        return Rollout(*map(np.array, zip(*rows)))
+            self.inputs = Inputs(step.obs, action, step.reward, step.terminated | step.truncated)
+            rows.append(
+                Rollout(inputs, memory, action, step.final_obs, step.reward, step.terminated, step.truncated)
+            )
+        return stack(rows)
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
-    homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(homes), -1)[args.process_id]
-    actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
+def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
     for actor in actors:
         actor.start()
     try:
@@ -506,16 +597,21 @@ def start_actors(args: Args, network: Network, devices: list[Any], start: int) -
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
-    """The next delivery of every actor, unless a signal comes first. Raises what any actor raised."""
+def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
+    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+    began = time.perf_counter()
     deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors) and not run.signal:
+    while len(deliveries) < len(actors):
         with contextlib.suppress(queue.Empty):
             deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
+        run.raise_if_stopped()
         for actor in actors:
-            if actor.error and not run.signal:  # which may have ended a simulator's process too
+            if actor.error:
                 raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries
+    return deliveries, {
+        "time/learner_wait": time.perf_counter() - began,
+        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+    }
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -523,13 +619,8 @@ def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
 
 class LearnerState(NamedTuple):
     policy: Policy
-    target_params: Any
-    opt_state: Any
-
-
-def build_network(args: Args, spaces: utils.EnvSpaces) -> Network:
-    sizes, gain = tuple(args.hidden_sizes), args.motion_gain
-    return Network(spaces.num_actions, sizes, args.cell, args.recurrent_size, spaces.packing, gain)
+    target_params: optax.Params
+    opt_state: optax.OptState
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -537,30 +628,35 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=args.adam_eps))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
-    inputs = Inputs(obs[None], jnp.zeros((1, 1), int), jnp.zeros((1, 1)), jnp.ones((1, 1), bool))
-    params = network.init(key, inputs, network.blank_memory(1))
-    return LearnerState(Policy(params, jnp.zeros(())), params, make_optimizer(args).init(params))
+@functools.partial(jax.jit, static_argnames="network")
+def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
+    params = network.init(key, take(no_inputs(obs, 1), None), network.blank_memory(1))
+    return LearnerState(Policy(params), params, make_optimizer(args).init(params))
 
 
-def gradient(args: Args, network: Any, state: LearnerState, batch: Batch) -> Any:
+def gradient(
+    args: Args, network: Network, state: LearnerState, batch: Batch
+) -> tuple[optax.Updates, tuple[Array, Metrics]]:
     """The loss's gradient; and beside it, the priorities and the metrics."""
 
     def rows(start: int | None, stop: int | None) -> Sequences:
         return jax.tree.map(lambda x: x[:, start:stop].swapaxes(0, 1), batch.sequences)
 
-    burn_in, memory = args.burn_in, batch.memory
-    trained, after, onward = rows(burn_in, -args.n_step), rows(-args.n_step, None), rows(burn_in, None)
-    target_q = network.apply(state.target_params, rows(None, None).inputs, memory)[0][burn_in:]
-    if burn_in:  # outside `loss`, so no gradient goes through it
-        memory = network.apply(state.policy.params, rows(None, burn_in).inputs, memory)[1]
+    trained = rows(args.burn_in, -args.n_step)
+    after = rows(-args.n_step, None)
+    target_q, _ = network.apply(state.target_params, rows(None, None).inputs, batch.memory)
+    memory = batch.memory
+    if args.burn_in:  # outside `loss`, so no gradient goes through it
+        _, memory = network.apply(state.policy.params, rows(None, args.burn_in).inputs, memory)
     weight = importance_weights(batch.probability, args.importance_exponent)
 
-    def loss(params: Any) -> tuple[Array, Any]:
+    def loss(params: optax.Params) -> tuple[Array, tuple[Array, Metrics]]:
         q, last_memory = network.apply(params, trained.inputs, memory)
-        later_q = network.apply(state.policy.params, after.inputs, lax.stop_gradient(last_memory))[0]
-        target = n_step_target(jnp.vstack([q, later_q]), target_q, onward, args.gamma, args.n_step)
+        later_q, _ = network.apply(state.policy.params, after.inputs, lax.stop_gradient(last_memory))
+        online_q = jnp.vstack([q, later_q])
+        target = n_step_target(
+            online_q, target_q[args.burn_in :], rows(args.burn_in, None), args.gamma, args.n_step
+        )
         return r2d2_loss(q_of(q, trained.action), target, trained.is_step, weight)
 
     return jax.grad(loss, has_aux=True)(state.policy.params)
@@ -571,17 +667,16 @@ def learn(
 ) -> tuple[LearnerState, Array, Metrics]:
     """One cycle's updates, on one device's share of each batch. Also returns the new priorities."""
     rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
-    fed = batches.sequences.is_step & ~batches.sequences.inputs.first
-    total, count = lax.psum((batches.sequences.inputs.last_reward.sum(where=fed), fed.sum()), "learner")
-    mean_reward = total / jnp.maximum(count, 1)
 
-    def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, Any]:
+    def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, utils.Tree]:
         grads, logged = gradient(args, network, state, batch)
         direction, opt_state = make_optimizer(args).update(lax.pmean(grads, "learner"), state.opt_state)
         params = optax.tree.add_scale(state.policy.params, -rate, direction)
-        count, period = optax.tree.get(opt_state, "count"), args.target_network_frequency
-        target_params = optax.periodic_update(params, state.target_params, count, period)
-        return LearnerState(Policy(params, mean_reward), target_params, opt_state), logged
+        count = optax.tree.get(opt_state, "count")
+        target_params = optax.periodic_update(
+            params, state.target_params, count, args.target_network_frequency
+        )
+        return LearnerState(Policy(params), target_params, opt_state), logged
 
     state, (priorities, metrics) = lax.scan(update, state, batches)
     metrics = lax.pmean(jax.tree.map(jnp.mean, metrics), "learner")
@@ -589,11 +684,17 @@ def learn(
     return state, lax.all_gather(priorities, "learner", axis=1, tiled=True), metrics
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
+BY_SAMPLE = P(None, "learner")  # how the learner devices share out a cycle's batches; P() is a copy on each
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "network"))
+def learn_on_mesh(
+    mesh: Mesh, args: Args, network: Network, state: LearnerState, batches: Batch, progress: float
+) -> tuple[LearnerState, Array, Metrics]:
     """`learn` on every learner device, each with its share of every batch."""
-    specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P()), "out_specs": P()}
-    return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
+    in_specs = (P(), None, P(), BY_SAMPLE, P())
+    sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
+    return sharded(args, network, state, batches, progress)
 
 
 def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
@@ -608,143 +709,169 @@ def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
-    if not (updates := updates_due(args, replay, step)) or not process_allgather(replay.weights.any()).all():
+    updates = updates_due(args, replay, step)
+    if not updates or not process_allgather(replay.weights.any()).all():  # each needs a whole sequence
         return state, {}
     began = time.perf_counter()
     rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
     keys, batches = replay.sample(rng, updates, args.batch_size // args.num_processes)
     sampling = {"time/sampling": time.perf_counter() - began}
     if args.num_processes > 1:  # each holds its own replay's part
-        batches = jax.make_array_from_process_local_data(NamedSharding(mesh, P(None, "learner")), batches)
-    state, priority, metrics = learn_on_mesh(mesh, args, network, state, batches, step / args.total_timesteps)
-    own = np.split(np.asarray(priority), args.num_processes, axis=1)[args.process_id]
+        batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
+    progress = step / args.total_timesteps
+    state, priorities, metrics = learn_on_mesh(mesh, utils.traced(args), network, state, batches, progress)
+    own = np.split(np.asarray(priorities), args.num_processes, axis=1)[args.process_id]
     if np.isfinite(own).all():  # else the run ends, and may save its replay
         replay.prioritise(keys, own)
     return state, metrics | sampling
 
 
-def train(
-    args: Args, network: Network, mesh: Mesh, actors: list[Actor], replay: Replay, run: utils.LiveRun
-) -> None:
-    cycle_steps, requested = args.num_envs * args.num_steps, run.step
-    for state in run.cycles(NamedSharding(mesh, P())):
+def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, run: utils.Run) -> None:
+    network = build_network(args, env.spaces)
+    mesh = learner_mesh(args)
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    cycle_steps = args.num_envs * args.num_steps
+    requested = run.step  # the actors have been asked for the steps up to this one
+    while True:
         if run.evaluation_due:
-            scores = evaluate(args, network, state.policy, run.dir, run.step, run) if run.leads else {}
-            run.log_evaluation(scores)
-            continue
-        # A fixed number of rollouts is under way, so thread timing cannot change which policy acts.
+            policy = local_copy(state.policy, actors[0].device)
+            run.evaluate(env, player(args, env.spaces, policy, args.deterministic))
+        if run.finished:
+            return
+
+        # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
         while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
             requested += cycle_steps
             for actor in actors:
                 actor.send(state.policy)
-        began, deliveries = time.perf_counter(), receive(actors, run)
-        if run.signal:
-            return
-        waits = {"time/learner_wait": time.perf_counter() - began}
-        waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
-        rollout = Rollout(*(np.concatenate(x, axis=1) for x in zip(*(d.rollout for d in deliveries))))
-        utils.optional("finite.require_rollout", rollout, run.step + cycle_steps)  # replay may be saved
+        deliveries, waits = receive(actors, run)
+
+        rollout = jax.tree.map(
+            lambda *x: np.concatenate(x, axis=1), *(delivery.rollout for delivery in deliveries)
+        )
+        utils.require_finite(rollout, "the rollout", run.step + cycle_steps)  # as replay may be saved
         replay.add(rollout)
         state, metrics = learn_from_replay(args, network, mesh, state, replay, run.step)
-        run.end_cycle(state, cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
+        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
+        run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
-# ----------------------------------------------------------------------------------------- Evaluation
+# -------------------------------------------------------------------------------------------- Playing
 
 
-def evaluate(args: Args, network: Any, policy: Policy, folder: Path, step: int, run: Any = None) -> Metrics:
-    """One whole episode in each of some new envs: taking the first to end would favour short ones."""
-    device, scores = jax.local_devices()[args.actor_device_ids[0]], Metrics()
-    policy = jax.device_put(jax.device_get(policy), device)
-    for episodes, envs in utils.evaluation_envs(args, folder, step, scores):
-        players = Players(network, [utils.seed_for(args.seed, "eval act", i) for i in episodes])
-        obs, epsilon = envs.reset(), 0 if args.deterministic else args.eval_epsilon
-        for _ in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
-                break
-            outcome = envs.step(players.act(policy, obs, epsilon)[envs.ids, None])
-            obs, players.last_reward = obs.copy(), players.last_reward.copy()  # JAX may hold the old buffers
-            obs[envs.ids], players.last_reward[envs.ids] = outcome.obs, outcome.reward
-            players.first[envs.ids] = outcome.terminated  # at a lost life, with episodic_life
-            envs.retire_finished()
-    return scores
+@functools.partial(jax.jit, static_argnames="network")
+def choose(
+    network: Network, policy: Policy, kept: tuple[Inputs, Array], obs: utils.Obs, reward: Array, dice: Array
+) -> tuple[tuple[Inputs, Array], Array]:
+    """A step of a `Player`."""
+    inputs, memory = kept
+    action, memory = act(network, policy, inputs._replace(obs=obs, last_reward=reward), memory, dice)
+    return (Inputs(utils.Obs(), action, reward, jnp.zeros_like(inputs.first)), memory), action[:, None]
 
 
-class SavedPolicy:
-    """Maps a raw observation of the env, or a batch, to an action that the env accepts, and remembers it."""
-
-    def __init__(self, checkpoint: Any, deterministic: bool = False) -> None:
-        args, self.spaces = checkpoint.args(Args), checkpoint.spaces()
-        self.network = build_network(args, self.spaces)
-        shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
-        self.policy = jax.device_put(checkpoint.restore(shapes).policy)
-        self.rng, self.epsilon = np.random.default_rng(args.seed), 0 if deterministic else args.eval_epsilon
-
-    def __call__(self, obs: Any, reward: Any = None) -> Any:
-        """`reward` is what the last action earned, which the network is fed too."""
-        obs, spaces = self.spaces.remember(obs), self.spaces
-        players, fed = Players(self.network, [self.rng] * len(obs)), self.policy.mean_reward
-        players.memory, players.last_action = spaces.past or (players.memory, players.last_action)
-        players.last_reward = spaces.xp.full(len(obs), fed if reward is None else reward, np.float32)
-        players.first = spaces.first
-        action = players.act(self.policy, obs, self.epsilon, spaces.xp)
-        spaces.past = players.memory, action
-        return spaces.env_action(action)
-
-    def reset(self, envs: Any = None) -> None:
-        """Call at the start of an episode, to clear the memory: of a whole batch, or of these rows."""
-        self.spaces.forget(envs)
+def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
+    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    network = build_network(args, spaces)
+    return utils.Player(
+        choose=functools.partial(choose, network, policy),
+        draw_noise=lambda rngs: roll_dice(args.eval_epsilon, 1, rngs)[0],
+        deterministic=deterministic,
+        memory=(no_inputs(utils.Obs(), 1), network.blank_memory(1)),
+        reads_reward=True,
+    )
 
 
-def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
+def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
+    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
+
+
+def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> utils.SavedPolicy:
     """A run's latest or best policy. It keeps evaluation's small epsilon, unless `deterministic`."""
-    return SavedPolicy(utils.extra("saved").load_checkpoint(run_dir, __file__, best), deterministic)
+    saved = utils.load_checkpoint(run_dir, __file__, best)
+    args = saved.args(Args)
+    policy = saved_policy(args, saved.spaces, saved)
+    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
-    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
+    key = jax.random.PRNGKey(args.seed)
+    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
+
+
+def split_devices(args: Args, shares: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    utils.optional("launch.require_devices", args)
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    envs_per_thread = args.num_envs // (args.num_actor_threads or 1)
-    args.actor_device_ids = args.actor_device_ids or ids_that_divide(envs_per_thread, max(1, count // 4))
-    args.learner_device_ids = args.learner_device_ids or ids_that_divide(shares, count)
-    learners = [jax.local_devices(p)[i] for p in range(jax.process_count()) for i in args.learner_device_ids]
-    mesh = Mesh(learners, ("learner",), axis_types=(AxisType.Auto,))
-    return [jax.local_devices()[i] for i in args.actor_device_ids], mesh
+    actor_ids = args.actor_device_ids or ids_that_divide(
+        args.num_envs // args.num_actor_threads, max(1, count // 4)
+    )
+    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
+
+
+def learner_mesh(args: Args) -> Mesh:
+    """Of the learner devices of all processes."""
+    devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
+    return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
+
+
+def check(args: Args, env: utils.HostEnv) -> None:
+    """What this method needs of its flags."""
+    cure = "--preset fast and --motion-gain are for an image; leave them out."
+    utils.require(env.spaces.pixels or not args.motion_gain, cure)
+    cure = f"steps would be skipped; give a --sequence-stride of at most {args.sequence_length}."
+    utils.require(args.sequence_stride <= args.sequence_length, cure)
+    window = args.burn_in + args.sequence_length + args.n_step
+
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
+    utils.require_multiple("--num-envs", args.num_envs, threads, f"{threads} actor thread(s) share them")
+    utils.require_multiple(
+        "--batch-size", args.batch_size, learners, f"{learners} learner device(s) share it"
+    )
+
+    least = max(args.learning_starts, args.batch_size, args.num_envs * max(args.num_steps, 2 * window))
+    reason = "it must hold the warm-up (--learning-starts), a batch, a rollout and a sample from each env"
+    utils.require(
+        args.buffer_size >= least, f"--buffer-size {args.buffer_size}: {reason}; give {least} or more."
+    )
+
+    updates = math.ceil(args.num_envs * args.num_steps * args.updates_per_step)
+    size = updates * args.batch_size // args.num_processes * window * utils.bytes_of(env.spaces.blank_obs)
+    utils.require_memory("a cycle's batches", size, "--batch-size, --updates-per-step or --num-steps")
+    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes or --recurrent-size")
 
 
 def main(args: Args) -> utils.Result:
-    args = utils.start(args, __file__)
-    spaces = utils.inspect_env(args, FAST_ATARI if args.preset == "fast" else ATARI)
-    utils.require(spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
-    args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
-    args.sequence_stride = args.sequence_stride or (args.sequence_length + 1) // 2
-    actor_devices, mesh = lay_out(args, args.batch_size)
-    network = build_network(args, spaces)
-    inputs = args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed)
-    batch_steps = args.batch_size * (args.burn_in + args.sequence_length + args.n_step)
-    utils.optional("limits.check", args, spaces, init_state.eval_shape(*inputs), batch_steps)
-    state = init_state(*inputs)
+    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+    args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI, factored=False)
+    utils.require(env.spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
+    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    args = replace(args, sequence_stride=args.sequence_stride or (args.sequence_length + 1) // 2)
+    if saved and args.evaluate:
+        policy = saved_policy(args, env.spaces, saved)
+        return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
-    if args.evaluate:
-        saved = utils.extra("saved")
-        state, step = saved.to_evaluate(args, __file__, state)
-        return saved.report(args, step, evaluate(args, network, state.policy, Path(args.evaluate), step))
-
-    replay = Replay(args, spaces, network)
-    with utils.open_run(args, __file__, state, spaces, replay.arrays()) as run:
+    args = split_devices(args, args.batch_size)
+    check(args, env)
+    replay = Replay(args, env)
+    with utils.Run(
+        args, __file__, first_state(args, env.spaces), env.spaces, replay.arrays(), args.save_replay
+    ) as run:
+        if run.step and not run.finished and not replay.added[0]:
+            run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")
         replay.cut()
-        with start_actors(args, network, actor_devices, run.step) as actors:
-            train(args, network, mesh, actors, replay, run)
-    return utils.Result(run.dir, run.step, [score for _, score in run.evaluations])
+        with start_actors(args, env, run.step) as actors:
+            train(args, env, actors, replay, run)
+    return run.result()
 
 
 if __name__ == "__main__":
-    utils.cli(main, Args, DEFAULTS)
+    utils.cli(main, Args, DEFAULTS, PRESETS)

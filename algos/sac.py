@@ -18,9 +18,9 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -32,77 +32,87 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from scipy.special import erf
 
-if TYPE_CHECKING or not __package__:
-    import utils
-    from utils import AUTO, Array, Metrics
-else:  # installed, as a module of cleanpod
-    from . import utils
-    from .utils import AUTO, Array, Metrics
+import cleanpod_utils as utils
+
+AUTO = utils.AUTO  # a flag with this default takes its value from DEFAULTS, by the kind of env
+Array = utils.Array
+Metrics = dict[str, Array]  # by their tags in the log
 
 
-@utils.pytree
 @dataclass
-class Args(utils.RunArgs):
+class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
     env_id: str = "HalfCheetah-v5"  # an envpool or Gymnasium id, module:Name-v0 or module:make_env
-    env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
-    seed: int = 1  # of the network, the envs and all noise
-    total_timesteps: int = AUTO  # env steps over all envs, rounded up to a whole cycle
     preset: Literal["textbook", "fast", "strong", "gpu"] = "textbook"  # fast saves time; strong, env steps
 
-    num_envs: int = AUTO  # over all actor threads
-    num_steps: int = AUTO  # per env in a rollout
-    buffer_size: int = 1_000_000  # env steps in replay
-    learning_starts: int = AUTO  # random steps before the first update; a resume refills replay this far
-    updates_per_step: float = AUTO  # per env step; may be a fraction
-    batch_size: int = AUTO  # steps in each update
-    learning_rate: float = AUTO  # of Adam, for the policy
-    q_lr: float = AUTO  # of Adam, for the critics and the temperature
+    num_envs: utils.Count = AUTO  # over all actor threads
+    num_steps: utils.Count = AUTO  # per env in a rollout
+    buffer_size: utils.Count = 1_000_000  # env steps in replay
+    save_replay: bool = False  # with each checkpoint, so that a resume need not refill it
+    learning_starts: utils.Steps = AUTO  # random steps before the first update; a resume refills this many
+    updates_per_step: utils.Positive = AUTO  # per env step; may be a fraction
+    batch_size: utils.Count = AUTO  # steps in each update
+    learning_rate: utils.Positive = AUTO  # of Adam, for the policy
+    q_lr: utils.Positive = AUTO  # of Adam, for the critics and the temperature
     anneal_lr: bool = False  # lower both learning rates linearly to 0
-    gamma: float = 0.99  # discount
-    n_step: int = AUTO  # rewards in a target before it bootstraps
-    tau: float = AUTO  # the share of the way that the target critics move to the critics
-    target_network_frequency: int = 1  # updates between such moves
-    policy_frequency: int = AUTO  # the policy and the temperature learn in one of this many updates
-    alpha: float = 0.2  # the temperature, which weighs entropy against reward
+    gamma: utils.Fraction = 0.99  # discount
+    n_step: utils.Count = AUTO  # rewards in a target before it bootstraps
+    tau: Annotated[float, (0, 1, True)] = AUTO  # the share of the way that the targets move to the critics
+    target_network_frequency: utils.Count = 1  # updates between such moves
+    policy_frequency: utils.Count = AUTO  # the policy and the temperature learn in one of this many updates
+    alpha: utils.Positive = 0.2  # the temperature, which weighs entropy against reward
     autotune: bool = True  # start from --alpha, and tune it towards the target entropy
-    target_entropy_scale: float = AUTO  # that target: this times log(actions), or times -(action dimensions)
-    hidden_sizes: tuple[int, ...] = AUTO  # of the policy and of each critic, after the CNN on pixels
+    target_entropy_scale: utils.Weight = AUTO  # that target is this times log(actions), or -(dimensions)
+    hidden_sizes: tuple[utils.Count, ...] = AUTO  # of the policy and of each critic, after the CNN on pixels
     layer_norm: bool = False  # in the critics
     cross_q: bool = AUTO  # CrossQ (Bhatt et al. 2024): batch norm in the critics, in place of their targets
-    norm_obs: bool = AUTO  # standardise vector observations by their running moments
-
-    policy_lag: int = 0  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
-    num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
-    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
-    save_replay: bool = False  # with each checkpoint, so that a resume need not refill it
-    worker_processes: bool = False  # each actor thread steps its envs in a process of its own
-    obs_layout: Literal["auto", "vector", "chw", "hwc", "format-1"] = "auto"  # how to read a 2-D or 3-D Box
-    frame_stack: int = 1  # the network sees this many of the latest observations
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # options that differ in evaluation
+    norm_obs: bool = AUTO  # standardise the observation's vector by its running moments
 
 
-DEFAULTS = {  # a preset's column wins over that of the env's kind, unless it says AUTO
-    "kind":                 ("pixels",  "discrete", "continuous", "fast",     "strong", "gpu"),
-    "total_timesteps":      (5_000_000, 100_000,    1_000_000,    AUTO,       100_000,  AUTO),
-    "num_envs":             (4,         4,          4,            8,          AUTO,     32),
-    "num_steps":            (16,        16,         16,           32,         24,       8),
-    "learning_starts":      (20_000,    1_000,      5_000,        AUTO,       AUTO,     AUTO),
-    "updates_per_step":     (0.25,      0.25,       1.0,          0.5,        AUTO,     0.25),
-    "batch_size":           (64,        128,        256,          AUTO,       128,      1024),
-    "learning_rate":        (3e-4,      1e-3,       3e-4,         1e-3,       1e-3,     AUTO),
-    "q_lr":                 (3e-4,      1e-3,       1e-3,         AUTO,       AUTO,     AUTO),
-    "n_step":               (1,         1,          1,            2,          AUTO,     AUTO),
-    "tau":                  (0.005,     0.02,       0.005,        0.02,       AUTO,     AUTO),
-    "policy_frequency":     (1,         1,          1,            2,          3,        AUTO),
-    "target_entropy_scale": (0.89,      0.89,       1.0,          AUTO,       0.5,      AUTO),
-    "hidden_sizes":         ((256,),    (128, 128), (256, 256),   (128, 128), AUTO,     AUTO),
-    "cross_q":              (False,     False,      False,        AUTO,       True,     AUTO),
-    "norm_obs":             (False,     True,       False,        True,       True,     AUTO),
-    "checkpoint_every":     (100_000,   50_000,     50_000,       AUTO,       AUTO,     AUTO),
-    "eval_every":           (250_000,   10_000,     20_000,       AUTO,       AUTO,     AUTO),
+DEFAULTS = {
+    "kind":                 ("pixels",  "discrete", "continuous"),
+    "total_timesteps":      (5_000_000, 100_000,    1_000_000),
+    "num_envs":             (4,         4,          4),
+    "num_steps":            (16,        16,         16),
+    "learning_starts":      (20_000,    1_000,      5_000),
+    "updates_per_step":     (0.25,      0.25,       1.0),
+    "batch_size":           (64,        128,        256),
+    "learning_rate":        (3e-4,      1e-3,       3e-4),
+    "q_lr":                 (3e-4,      1e-3,       1e-3),
+    "n_step":               (1,         1,          1),
+    "tau":                  (0.005,     0.02,       0.005),
+    "policy_frequency":     (1,         1,          1),
+    "target_entropy_scale": (0.89,      0.89,       1.0),
+    "hidden_sizes":         ((256,),    (128, 128), (256, 256)),
+    "cross_q":              (False,     False,      False),
+    "norm_obs":             (False,     True,       False),
+    "policy_lag":           (0,         0,          0),
+    "checkpoint_every":     (100_000,   50_000,     50_000),
+    "eval_every":           (250_000,   10_000,     20_000),
 }  # fmt: skip
+PRESETS = {  # what each changes of the defaults
+    "fast": dict(
+        num_envs=8,
+        num_steps=32,
+        updates_per_step=0.5,
+        learning_rate=1e-3,
+        n_step=2,
+        tau=0.02,
+        policy_frequency=2,
+        hidden_sizes=(128, 128),
+        norm_obs=True,
+    ),
+    "strong": dict(
+        total_timesteps=100_000,
+        num_steps=24,
+        batch_size=128,
+        learning_rate=1e-3,
+        policy_frequency=3,
+        target_entropy_scale=0.5,
+        cross_q=True,
+        norm_obs=True,
+    ),
+    "gpu": dict(num_envs=32, num_steps=8, updates_per_step=0.25, batch_size=1024),
+}
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins
 
 
@@ -130,7 +140,7 @@ class Softmax(NamedTuple):
 
 
 class SquashedGaussian(NamedTuple):
-    mean: Array  # [B, A], before tanh; `utils` maps [-1, 1] to the env's bounds
+    mean: Array  # [B, A], before tanh; the env's bounds are at -1 and 1
     log_std: Array  # [B, A]
 
     def sample(self, normal_noise: Array) -> Array:
@@ -156,11 +166,12 @@ class PolicyNetwork(nn.Module):
     hidden_sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, x: Array) -> Softmax | SquashedGaussian:
+    def __call__(self, x: Array, mask: Array | None) -> Softmax | SquashedGaussian:
         for size in self.hidden_sizes:
             x = relu(nn.Dense(size, kernel_init=orthogonal(1.0))(x))
         if self.discrete:
-            return Softmax(nn.Dense(self.num_actions, kernel_init=orthogonal(0.01))(x))
+            logits = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01))(x)
+            return Softmax(logits if mask is None else jnp.where(mask, logits, -1e9))
         mean, log_std = jnp.split(nn.Dense(2 * self.num_actions, kernel_init=orthogonal(0.01))(x), 2, axis=-1)
         return SquashedGaussian(mean, -5 + 7 * nn.sigmoid(log_std + 0.5))  # in [-5, 2], at first -0.6
 
@@ -169,13 +180,14 @@ class TwinCritics(nn.Module):
     num_outputs: int  # K: one per discrete action, or one for the continuous action that is passed in
     hidden_sizes: tuple[int, ...]
     layer_norm: bool
-    cross_q: bool = False
+    cross_q: bool
 
     @nn.compact
     def __call__(self, features: Array, action: Array | None) -> Array:
         """Features [B, F] -> the Q-values of both critics, [2, K, B]."""
-        values, frozen = [], not self.is_mutable_collection("batch_stats")  # at the latest batch's moments
+        frozen = not self.is_mutable_collection("batch_stats")  # at the latest batch's moments
         norm = functools.partial(nn.BatchNorm, frozen, momentum=0, epsilon=1e-3, axis_name="learner")
+        values = []
         for _ in range(2):
             x = features if action is None else jnp.hstack([features, action])
             for size in self.hidden_sizes:
@@ -186,27 +198,32 @@ class TwinCritics(nn.Module):
         return jnp.stack(values) * (10 if self.cross_q else 1)  # to reach values in the hundreds sooner
 
 
-class Network(NamedTuple):
-    torso: Any  # the CNN on pixels, which only the critics train; it leaves vectors as they are
-    head: Any
-    critics: Any
-
-
 class Encoder(nn.Module):
-    packing: Any = None  # of an image and a vector
-
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        """uint8 images [B, H, W, C] -> features [B, F]. Vectors stay as they are."""
-        if x.ndim == 2:
-            return x
-        (x, *vector), init = self.packing.split(x)[0] if self.packing else [x], orthogonal(math.sqrt(2))
+    def __call__(self, obs: utils.Obs) -> Array:
+        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]. A vector stays as it is."""
+        if obs.image is None:
+            return obs.vector
+        init = orthogonal(math.sqrt(2))
         # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
-        margins = [(0, max(36 - size, (36 - size) % 8)) for size in x.shape[1:3]]
-        x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(x / 255))
+        margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
+        x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
         x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
         x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-        return jnp.hstack([nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))), *vector])
+        x = nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+        return x if obs.vector is None else jnp.hstack([x, obs.vector])
+
+
+class Network(NamedTuple):
+    torso: Encoder  # which only the critics train
+    head: PolicyNetwork
+    critics: TwinCritics
+
+
+def build_network(args: Args, spaces: utils.Spaces) -> Network:
+    head = PolicyNetwork(spaces.num_actions, spaces.discrete, args.hidden_sizes)
+    outputs = spaces.num_actions if spaces.discrete else 1
+    return Network(Encoder(), head, TwinCritics(outputs, args.hidden_sizes, args.layer_norm, args.cross_q))
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -221,31 +238,35 @@ class Moments(NamedTuple):
 class Policy(NamedTuple):
     """All that acting needs."""
 
-    torso: Any
-    head: Any
+    torso: optax.Params
+    head: optax.Params
     obs_moments: Moments | None
 
 
 class Rollout(NamedTuple):
     """[T, B, ...]: T steps in each of B envs."""
 
-    obs: Array  # raw
+    obs: utils.Obs  # as the env gave it, not yet prepared
     action: Array
-    next_obs: Array  # what the action led to, even where the env then reset
+    next_obs: utils.Obs  # what the action led to, even where the env then reset
     reward: Array
     terminated: Array
-    truncated: Array
+    truncated: Array  # by a time limit
 
 
 class Batch(NamedTuple):
     """[N, ...]: steps to learn from."""
 
-    obs: Array
+    obs: utils.Obs
     action: Array
     reward: Array  # the discounted sum over up to n steps
     discount: Array  # of the value of `next_obs`
-    next_obs: Array  # after those steps
+    next_obs: utils.Obs  # after those steps
     noise: Array  # [N, 2, A], for the policy's candidates at `obs` and at `next_obs`
+
+
+def no_moments(shape: tuple[int, ...]) -> Moments:
+    return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
 
 def batch_moments(x: Array) -> Moments:
@@ -257,7 +278,8 @@ def batch_moments(x: Array) -> Moments:
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
     """The moments of both sets of samples together (Chan et al. 1979)."""
-    share, shift = b.total / (a.total + b.total), b.mean - a.mean
+    share = b.total / (a.total + b.total)
+    shift = b.mean - a.mean
     var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
     return Moments(a.mean + share * shift, var, a.total + b.total)
 
@@ -266,11 +288,13 @@ def standardise(x: Array, moments: Moments) -> Array:
     return (x - moments.mean) * lax.rsqrt(moments.var + 1e-8)
 
 
-def prepare(obs: Array, moments: Moments | None) -> Array:
-    """What the network sees: vectors [B, D] standardised, and images [B, C, H, W] with channels last."""
-    if obs.ndim == 4:
-        return obs.transpose(0, 2, 3, 1)
-    return obs if moments is None else jnp.clip(standardise(obs, moments), -10, 10)
+def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
+    """What the network sees: a vector standardised, if there are moments, and an image's channels last."""
+    if moments is not None:
+        obs = obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
+    if obs.image is not None:
+        obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
+    return obs
 
 
 def n_step_return(reward: Array, terminated: Array, cut: Array, gamma: float) -> tuple[Array, Array, Array]:
@@ -310,20 +334,19 @@ def policy_loss(
 
 
 class Frames:
-    """Each env's observations, as windows on a ring of planes. Stacks that overlap share their planes.
+    """Each env's images, as windows on a ring of planes, one a channel. Overlapping stacks share planes."""
 
-    A plane is one channel of an image, or a whole vector.
-    """
-
-    def __init__(self, spaces: utils.EnvSpaces, num_envs: int, capacity: int) -> None:
-        blank, self.depth = spaces.blank_obs, spaces.blank_obs.shape[1] if spaces.pixels else 1
-        self.shape = blank.shape[1:]
-        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, blank.size // self.depth), blank.dtype)
+    def __init__(self, shape: tuple[int, ...], num_envs: int, capacity: int) -> None:
+        self.shape = shape  # [C, H, W]
+        self.depth = shape[0]
+        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, shape[1] * shape[2]), np.uint8)
         self.written = np.zeros(num_envs, np.int64)  # planes so far; positions count on past the ring's end
 
-    def add(self, env: int, obs: np.ndarray) -> int:
-        """Stores what is new in `obs`, and returns the position of its first plane."""
-        planes, end, ring = obs.reshape(self.depth, -1), int(self.written[env]), self.planes[:, env]
+    def add(self, env: int, image: np.ndarray) -> int:
+        """Stores what is new in `image`, and returns the position of its first plane."""
+        planes = image.reshape(self.depth, -1)
+        ring = self.planes[:, env]
+        end = int(self.written[env])
         shared = min(self.depth - 1, end)
         while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
             shared -= 1
@@ -336,145 +359,223 @@ class Frames:
         rows = (position[..., None] + np.arange(self.depth)) % len(self.planes)
         return self.planes[rows, env[..., None]].reshape(*position.shape, *self.shape)
 
+    def oldest(self) -> np.ndarray:
+        """The first position that each env still has."""
+        return self.written - len(self.planes)
 
-def planes_per_image(args: Args, spaces: utils.EnvSpaces) -> float:
+
+def planes_per_step(env: utils.HostEnv) -> float:
     """The room that a step needs in `Frames`. Only playing shows whether an image's channels are a stack."""
-    frames, rng = Frames(spaces, 1, 0), np.random.default_rng(0)
-    with contextlib.closing(utils.open_envs(args, [0], "probe")) as envs:
-        position, planes = frames.add(0, envs.reset()), 1
-        for action in rng.uniform(0, spaces.num_actions, (32, 1, spaces.num_actions)):  # any will do
-            step = envs.step(action)
-            planes = max(planes, frames.add(0, step.final_obs) - position)
-            position = frames.add(0, step.obs)
+    if not env.spaces.pixels:
+        return 0
+    frames = Frames(env.spaces.blank_obs.image.shape[1:], num_envs=1, capacity=0)
+    planes = 1
+    with env.for_a_try() as envs:
+        position = frames.add(0, envs.obs.image)
+        rng = np.random.default_rng(0)
+        for _ in range(32):
+            step = envs.step(env.spaces.random_actions(envs.obs, rng))
+            planes = max(planes, frames.add(0, step.final_obs.image) - position)
+            position = frames.add(0, step.obs.image)
     return planes * 1.06  # with a margin for first observations; beyond it, the oldest steps go early
 
 
-class Replay:
-    """The latest steps of each env, in rings: step t is in row t % rows."""
+def stored_form(obs: utils.Obs) -> utils.Obs:
+    """One observation as replay holds it: with a position in `Frames` in the place of its image."""
+    obs = jax.tree.map(lambda x: x[0], obs)
+    return obs if obs.image is None else obs._replace(image=np.int64(0))
 
-    def __init__(self, args: Args, spaces: utils.EnvSpaces) -> None:
-        self.args, self.num_actions, self.rows = args, spaces.num_actions, args.buffer_size // args.num_envs
-        self.num_envs = args.num_envs // args.num_processes  # each process has its own shard
-        width = 1 if spaces.discrete else spaces.num_actions
-        fields = [("obs", "i8"), ("next_obs", "i8"), ("action", "f4", (width,))]
-        fields += [("reward", "f4"), ("terminated", "?"), ("truncated", "?")]
-        planes = planes_per_image(args, spaces) if spaces.pixels else 2  # a final and a first vector
-        row_bytes = np.dtype(fields).itemsize + planes * Frames(spaces, 1, 0).planes[0].nbytes
-        self.nbytes = row_bytes * args.buffer_size / args.num_processes
-        utils.optional("limits.require_replay", args, self.nbytes)
-        self.frames = Frames(spaces, self.num_envs, int(self.rows * planes))
-        self.steps = np.zeros((self.rows, self.num_envs), fields)
+
+def make_rings(
+    args: Args, spaces: utils.Spaces, row: utils.Tree, length: int, planes: float, more: float = 0
+) -> utils.Tree:
+    """[length, envs, ...] of each array in `row`, and any `Frames`. A row has `more` bytes elsewhere."""
+    envs = args.num_envs // args.num_processes  # each process has its own shard
+    image = spaces.blank_obs.image
+    size = length * envs * (utils.bytes_of(row) + more + (0 if image is None else planes * image[0, 0].size))
+    utils.require_memory(f"a replay of {args.buffer_size:,} steps", size, "--buffer-size")
+    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {size / 1e9:.2f} GB")
+    rings = jax.tree.map(lambda x: np.zeros((length, envs, *x.shape), x.dtype), row)
+    return rings, None if image is None else Frames(image.shape[1:], envs, int(length * planes))
+
+
+class Replay:
+    """The latest steps of each env, in rings: step t is in row t % length."""
+
+    def __init__(self, args: Args, env: utils.HostEnv) -> None:
+        self.args = args
+        self.num_actions = env.spaces.num_actions
+        self.length = args.buffer_size // args.num_envs
+        obs = stored_form(env.spaces.blank_obs)
+        row = Rollout(
+            obs, np.zeros(env.spaces.action_width, np.float32), obs, np.float32(0), np.False_, np.False_
+        )
+        self.steps, self.frames = make_rings(args, env.spaces, row, self.length, planes_per_step(env))
         self.added = np.zeros(1, np.int64)  # steps per env so far
-        self.oldest = np.zeros(self.num_envs, np.int64)  # the first step that each env still has whole
+        self.oldest = np.zeros(args.num_envs // args.num_processes, np.int64)  # the first step that is whole
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All its state, for --save-replay to write, or to fill in."""
-        own = {"steps": self.steps, "added": self.added, "oldest": self.oldest}
-        return own | {"planes": self.frames.planes, "written": self.frames.written}
+        frames = {"planes": self.frames.planes, "planes_written": self.frames.written} if self.frames else {}
+        return utils.named_leaves({"steps": self.steps, "added": self.added, "oldest": self.oldest, **frames})
 
     def cut(self) -> None:
         """Ends each env's episode as a time limit would: envs restart on a resume."""
-        self.steps["truncated"][(self.added - 1) % self.rows] = True
+        self.steps.truncated[(self.added - 1) % self.length] = True
 
     def add(self, rollout: Rollout) -> None:
-        for env in range(self.num_envs):
-            for t, step in enumerate(map(Rollout._make, zip(*(x[:, env] for x in rollout))), self.added[0]):
-                before = self.steps[(t - 1) % self.rows, env]
-                first = t == 0 or before["terminated"] or before["truncated"]
-                obs = self.frames.add(env, step.obs) if first else before["next_obs"]
-                next_obs = self.frames.add(env, step.next_obs)
-                row = obs, next_obs, step.action, step.reward, step.terminated, step.truncated
-                self.steps[t % self.rows, env] = row
-        self.added += len(rollout.reward)
-        self.oldest[:] = np.maximum(self.oldest, self.added - self.rows)
-        kept, envs = self.frames.written - len(self.frames.planes), np.arange(self.num_envs)
-        while (lost := self.steps["obs"][self.oldest % self.rows, envs] < kept).any():
-            self.oldest += lost
+        if self.frames:
+            rollout = self.store_images(rollout)
+        rows = (self.added + np.arange(len(rollout.reward))) % self.length
+        for ring, x in zip(jax.tree.leaves(self.steps), jax.tree.leaves(rollout)):
+            ring[rows] = x
+        self.added += len(rows)
+        self.oldest[:] = np.maximum(self.oldest, self.added - self.length)
+        if self.frames:  # whose ring may have run out first
+            envs = np.arange(len(self.oldest))
+            while (
+                lost := self.steps.obs.image[self.oldest % self.length, envs] < self.frames.oldest()
+            ).any():
+                self.oldest += lost
+
+    def store_images(self, rollout: Rollout) -> Rollout:
+        """Returns it with positions for images. In an episode, a step's image is where the last one led."""
+        newest = (self.added[0] - 1) % self.length
+        latest = self.steps.next_obs.image[newest].copy()
+        first = self.steps.terminated[newest] | self.steps.truncated[newest] | (self.added == 0)
+        positions, next_positions = np.zeros((2, *rollout.reward.shape), np.int64)
+        for t, env in np.ndindex(rollout.reward.shape):
+            positions[t, env] = self.frames.add(env, rollout.obs.image[t, env]) if first[env] else latest[env]
+            next_positions[t, env] = latest[env] = self.frames.add(env, rollout.next_obs.image[t, env])
+            first[env] = rollout.terminated[t, env] | rollout.truncated[t, env]
+        return rollout._replace(
+            obs=rollout.obs._replace(image=positions),
+            next_obs=rollout.next_obs._replace(image=next_positions),
+        )
+
+    def read(self, ring: utils.Obs, times: Array, env: Array) -> utils.Obs:
+        obs = jax.tree.map(lambda x: x[times % self.length, env], ring)
+        return obs._replace(image=self.frames.read(env, obs.image)) if self.frames else obs
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Batch:
-        env = rng.integers(self.num_envs, size=shape)
-        times = rng.integers(self.oldest[env], self.added[0])[..., None] + np.arange(self.args.n_step)
-        steps = self.steps[times % self.rows, env[..., None]]
-        cut = steps["truncated"] | (times >= self.added - 1)  # what follows the newest step is the oldest
-        reward, discount, k = n_step_return(steps["reward"], steps["terminated"], cut, self.args.gamma)
-        last = np.take_along_axis(steps["next_obs"], k[..., None] - 1, axis=-1)[..., 0]
-        obs, next_obs = self.frames.read(env, steps["obs"][..., 0]), self.frames.read(env, last)
-        noise = rng.standard_normal((*shape, 2, self.num_actions), np.float32)
-        return Batch(obs, steps["action"][..., 0, :].copy(), reward, discount, next_obs, noise)
+        env = rng.integers(len(self.oldest), size=shape)
+        start = rng.integers(self.oldest[env], self.added[0])
+        times = start[..., None] + np.arange(self.args.n_step)
+        rows = times % self.length, env[..., None]
+        cut = self.steps.truncated[rows] | (
+            times >= self.added - 1
+        )  # what follows the newest step is the oldest
+        reward, discount, k = n_step_return(
+            self.steps.reward[rows], self.steps.terminated[rows], cut, self.args.gamma
+        )
+        return Batch(
+            obs=self.read(self.steps.obs, start, env),
+            action=self.steps.action[start % self.length, env],
+            reward=reward,
+            discount=discount,
+            next_obs=self.read(self.steps.next_obs, start + k - 1, env),
+            noise=rng.standard_normal((*shape, 2, self.num_actions), np.float32),
+        )
 
 
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def act(network: Network, policy: Policy, obs: Any, noise: Any) -> Array:
-    """Without noise: the mean action, or the most likely one."""
+@functools.partial(jax.jit, static_argnames="network")
+def act(network: Network, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
+    """With noise of 0: the mean action, or the most likely one."""
     features = network.torso.apply(policy.torso, prepare(obs, policy.obs_moments))
-    return network.head.apply(policy.head, features).sample(noise)
+    return network.head.apply(policy.head, features, obs.mask).sample(noise)
 
 
-def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: utils.EnvSpaces) -> np.ndarray:
+def random_action(spaces: utils.Spaces, obs: utils.Obs, noise: np.ndarray) -> np.ndarray:
+    """Uniform over the legal ones, from the noise that `act` would get."""
+    if not spaces.discrete:
+        return erf(noise / math.sqrt(2))
+    return np.argmax(
+        noise if obs.mask is None else np.where(obs.mask, noise, -np.inf), axis=-1, keepdims=True
+    )
+
+
+def draw_noise(spaces: utils.Spaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
     """[steps, envs, A]. Each env has its own stream, so the layout of threads cannot change an action."""
     draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
     return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
 
 
+def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
+    """A list of T steps as one, [T, ...]. What is on a device stays there."""
+    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
+
+
+def local_copy(policy: Policy, device: jax.Device) -> Policy:
+    """From the learner, where each device has all of it, to one device."""
+    return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
-    episodes: list[dict[str, float]]
+    episodes: list[utils.Episode]  # that ended in it
     waited: float  # seconds, for the policy
 
 
 class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
-    def __init__(self, args: Args, network: Network, device: Any, indices: Any, start: int) -> None:
+    def __init__(
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+    ) -> None:
+        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
-        self.args, self.network, self.device, self.step = args, network, device, start
+        self.args = args
+        self.env = env
+        self.device = device
+        self.network = build_network(args, env.spaces)
         self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
-        self.policies, self.deliveries = queue.SimpleQueue[Any](), queue.SimpleQueue[Delivery]()
+        self.step = start  # of the whole run, at the start of the next rollout
+        self.policies = queue.SimpleQueue[Policy | None]()
+        self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
         self.error: BaseException | None = None
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), self.device))
+        self.policies.put(local_copy(policy, self.device))
 
     def run(self) -> None:
         try:
-            with contextlib.closing(utils.open_envs(self.args, self.seeds)) as envs:
-                self.obs, idle_since = envs.reset(), time.perf_counter()
+            with self.env.for_training(self.seeds) as envs:
+                idle_since = time.perf_counter()
                 while (policy := self.policies.get()) is not None:
                     waited = time.perf_counter() - idle_since
                     rollout = self.collect(envs, policy)
-                    episodes, envs.episodes = envs.episodes, []
-                    self.deliveries.put(Delivery(rollout, episodes, waited))
+                    self.deliveries.put(Delivery(rollout, envs.episodes.take(), waited))
                     self.step += self.args.num_envs * self.args.num_steps
                     idle_since = time.perf_counter()
         except BaseException as error:
-            self.error = error
+            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.HostEnvs, policy: Policy) -> Rollout:
-        noise, rows = draw_noise(self.rngs, self.args.num_steps, envs.spaces), []
-        for t in range(self.args.num_steps):
+    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+        rows = []
+        for t, noise in enumerate(draw_noise(self.env.spaces, self.args.num_steps, self.rngs)):
             if self.stopping:
                 raise InterruptedError
-            if self.step + t * self.args.num_envs < self.args.learning_starts:  # uniform, from the same noise
-                action = noise[t].argmax(-1)[:, None] if envs.spaces.discrete else erf(noise[t] / 2**0.5)
+            obs = envs.obs
+            if self.step + t * self.args.num_envs < self.args.learning_starts:
+                action = random_action(self.env.spaces, obs, noise)
             else:
-                action = np.asarray(act(self.network, policy, self.obs, noise[t]))
+                action = np.asarray(act(self.network, policy, obs, noise))
             step = envs.step(action)
-            rows.append((self.obs, action, step.final_obs, step.reward, step.terminated, step.truncated))
-            self.obs = step.obs
-        return Rollout(*map(np.array, zip(*rows)))
+            rows.append(Rollout(obs, action, step.final_obs, step.reward, step.terminated, step.truncated))
+        return stack(rows)
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, network: Network, devices: list[Any], start: int) -> Iterator[list[Actor]]:
-    homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(homes), -1)[args.process_id]
-    actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
+def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
     for actor in actors:
         actor.start()
     try:
@@ -488,16 +589,21 @@ def start_actors(args: Args, network: Network, devices: list[Any], start: int) -
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
-    """The next delivery of every actor, unless a signal comes first. Raises what any actor raised."""
+def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
+    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+    began = time.perf_counter()
     deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors) and not run.signal:
+    while len(deliveries) < len(actors):
         with contextlib.suppress(queue.Empty):
             deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
+        run.raise_if_stopped()
         for actor in actors:
-            if actor.error and not run.signal:  # which may have ended a simulator's process too
+            if actor.error:
                 raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries
+    return deliveries, {
+        "time/learner_wait": time.perf_counter() - began,
+        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+    }
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -505,49 +611,54 @@ def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
 
 class LearnerState(NamedTuple):
     policy: Policy
-    critics: Any
-    targets: Any  # of the torso and the critics
+    critics: optax.Params
+    targets: tuple[optax.Params, optax.Params]  # of the torso and the critics
     log_alpha: Array
-    critic_opt_state: Any
-    policy_opt_state: Any
+    critic_opt_state: optax.OptState
+    policy_opt_state: optax.OptState
 
 
-def build_network(args: Args, spaces: utils.EnvSpaces) -> Network:
-    sizes = tuple(args.hidden_sizes)
-    critics = TwinCritics(spaces.num_actions if spaces.discrete else 1, sizes, args.layer_norm, args.cross_q)
-    head = PolicyNetwork(spaces.num_actions, spaces.discrete, sizes)
-    return Network(Encoder(spaces.packing), head, critics)
+def make_optimizer(args: Args) -> optax.GradientTransformation:
+    """Adam without its learning rate."""
+    return optax.scale_by_adam(b1=0.5 if args.cross_q else 0.9)
 
 
-ADAM = optax.scale_by_adam()  # without its learning rate
-BY_SAMPLE = P(None, None, "learner")  # how the learner devices share out a cycle's batches
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def init_state(args: Args, network: Network, obs: Any, key: Array) -> LearnerState:
+@functools.partial(jax.jit, static_argnames="network")
+def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
     torso_key, head_key, critics_key = jax.random.split(key, 3)
     features, torso = network.torso.init_with_output(torso_key, prepare(obs, None))
-    dist, head = network.head.init_with_output(head_key, features)
+    dist, head = network.head.init_with_output(head_key, features, obs.mask)
     critics = network.critics.init(critics_key, features, dist.candidates(0.0).action)
-    no_samples = Moments(jnp.zeros(obs.shape[1:]), jnp.ones(obs.shape[1:]), jnp.zeros(()))
-    policy, log_alpha = Policy(torso, head, no_samples if args.norm_obs else None), jnp.log(args.alpha)
-    opt_states = ADAM.init((torso, critics)), ADAM.init((head, log_alpha))
-    return LearnerState(policy, critics, (torso, critics), log_alpha, *opt_states)
+    log_alpha = jnp.log(args.alpha)
+    return LearnerState(
+        policy=Policy(torso, head, no_moments(obs.vector.shape[1:]) if args.norm_obs else None),
+        critics=critics,
+        targets=(torso, critics),
+        log_alpha=log_alpha,
+        critic_opt_state=make_optimizer(args).init((torso, critics)),
+        policy_opt_state=make_optimizer(args).init((head, log_alpha)),
+    )
 
 
 def temperature(args: Args, log_alpha: Array) -> Array:
     return jnp.exp(log_alpha) if args.autotune else args.alpha
 
 
-def q_gradient(args: Args, network: Network, state: LearnerState, batch: Batch) -> Any:
+def q_gradient(
+    args: Args, network: Network, state: LearnerState, batch: Batch
+) -> tuple[optax.Updates, utils.Tree]:
     """For the torso and the critics; and beside it, the features, batch norm's moments and the metrics."""
-    policy, (target_torso, target_critics), discrete = state.policy, state.targets, network.head.discrete
-    dist = network.head.apply(policy.head, network.torso.apply(policy.torso, batch.next_obs))
-    candidates = dist.candidates(batch.noise[:, 1])
+    discrete = network.head.discrete
+    target_torso, target_critics = state.targets
+    features = network.torso.apply(state.policy.torso, batch.next_obs)
+    candidates = network.head.apply(state.policy.head, features, batch.next_obs.mask).candidates(
+        batch.noise[:, 1]
+    )
     next_features = network.torso.apply(target_torso, batch.next_obs)
 
-    def loss(torso: Any, critics: Any) -> tuple[Array, Any]:
-        features, batch_stats = network.torso.apply(torso, batch.obs), {}
+    def loss(torso: optax.Params, critics: optax.Params) -> tuple[Array, utils.Tree]:
+        features = network.torso.apply(torso, batch.obs)
+        batch_stats = {}
         if args.cross_q:  # both steps in one batch, so that batch norm treats them alike
             both = jnp.vstack([features, next_features]), jnp.vstack([batch.action, candidates.action])
             both_q, batch_stats = network.critics.apply(critics, *both, mutable="batch_stats")
@@ -560,18 +671,25 @@ def q_gradient(args: Args, network: Network, state: LearnerState, batch: Batch) 
         value, metrics = critic_loss(jnp.where(taken, q, 0).sum(1), next_value, batch)
         return value, (features, batch_stats, metrics)
 
-    return jax.grad(loss, (0, 1), has_aux=True)(policy.torso, state.critics)
+    return jax.grad(loss, (0, 1), has_aux=True)(state.policy.torso, state.critics)
 
 
-def policy_gradient(args: Args, network: Network, state: LearnerState, features: Array, noise: Array) -> Any:
+def target_entropy(args: Args, head: PolicyNetwork, mask: Array | None) -> Array:
+    if not head.discrete:
+        return -args.target_entropy_scale * head.num_actions
+    return args.target_entropy_scale * jnp.log(head.num_actions if mask is None else mask.sum(-1)).mean()
+
+
+def policy_gradient(
+    args: Args, network: Network, state: LearnerState, features: Array, batch: Batch
+) -> tuple[optax.Updates, Metrics]:
     """For the policy's head and the temperature; and beside it, the metrics."""
-    actions = network.head.num_actions
-    target_entropy = args.target_entropy_scale * (math.log(actions) if network.head.discrete else -actions)
+    target = target_entropy(args, network.head, batch.obs.mask)
 
-    def loss(head: Any, log_alpha: Array) -> tuple[Array, Metrics]:
-        candidates = network.head.apply(head, features).candidates(noise)
+    def loss(head: optax.Params, log_alpha: Array) -> tuple[Array, Metrics]:
+        candidates = network.head.apply(head, features, batch.obs.mask).candidates(batch.noise[:, 0])
         q = network.critics.apply(state.critics, features, candidates.action)
-        return policy_loss(q, candidates, temperature(args, log_alpha), target_entropy)
+        return policy_loss(q, candidates, temperature(args, log_alpha), target)
 
     return jax.grad(loss, (0, 1), has_aux=True)(state.policy.head, state.log_alpha)
 
@@ -580,8 +698,8 @@ def update(
     args: Args, network: Network, anneal: Array, policy_too: bool, state: LearnerState, batch: Batch
 ) -> tuple[LearnerState, Metrics]:
     """One step on a batch, of which each device has a share. Both gradients are at the same parameters."""
-    (torso, head, moments), adam = state.policy, optax.scale_by_adam(b1=0.5) if args.cross_q else ADAM
-    log_alpha, policy_opt_state = state.log_alpha, state.policy_opt_state
+    torso, head, moments = state.policy
+    adam = make_optimizer(args)
     batch = batch._replace(obs=prepare(batch.obs, moments), next_obs=prepare(batch.next_obs, moments))
 
     grads, (features, batch_stats, metrics) = q_gradient(args, network, state, batch)
@@ -591,8 +709,10 @@ def update(
     tau = jnp.where(critic_opt_state.count % args.target_network_frequency == 0, args.tau, 0)
     targets = optax.incremental_update((torso, critics), state.targets, tau)
 
+    log_alpha = state.log_alpha
+    policy_opt_state = state.policy_opt_state
     if policy_too:
-        grads, policy_metrics = policy_gradient(args, network, state, features, batch.noise[:, 0])
+        grads, policy_metrics = policy_gradient(args, network, state, features, batch)
         (for_head, for_alpha), policy_opt_state = adam.update(lax.pmean(grads, "learner"), policy_opt_state)
         head = optax.tree.add_scale(head, -args.learning_rate * anneal, for_head)
         log_alpha -= args.q_lr * anneal * for_alpha
@@ -607,7 +727,7 @@ def learn(
     """One cycle's updates. `batches` is [groups, policy_frequency, N, ...]; a policy step ends a group."""
     anneal = 1 - progress if args.anneal_lr else 1
     if state.policy.obs_moments is not None:
-        sampled = batch_moments(batches.obs.reshape(-1, batches.obs.shape[-1]))
+        sampled = batch_moments(batches.obs.vector.reshape(-1, batches.obs.vector.shape[-1]))
         policy = state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, sampled))
         state = state._replace(policy=policy)
 
@@ -624,11 +744,19 @@ def learn(
     }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def learn_on_mesh(mesh: Mesh, args: Args, network: Network, *inputs: Any) -> Any:
+BY_SAMPLE = P(
+    None, None, "learner"
+)  # how the learner devices share out a cycle's batches; P() is a copy on each
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "network"))
+def learn_on_mesh(
+    mesh: Mesh, args: Args, network: Network, state: LearnerState, batches: Batch, progress: float
+) -> tuple[LearnerState, Metrics]:
     """`learn` on every learner device, each with its share of every batch."""
-    specs: Any = {"in_specs": (P(), None, P(), BY_SAMPLE, P()), "out_specs": P()}
-    return jax.shard_map(learn, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
+    in_specs = (P(), None, P(), BY_SAMPLE, P())
+    sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
+    return sharded(args, network, state, batches, progress)
 
 
 def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
@@ -643,127 +771,160 @@ def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
-    if not (groups := updates_due(args, replay, step, args.policy_frequency)):
+    groups = updates_due(args, replay, step, args.policy_frequency)
+    if not groups:
         return state, {}
     rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
     batches = replay.sample(rng, (groups, args.policy_frequency, args.batch_size // args.num_processes))
     if args.num_processes > 1:  # each holds its own replay's part
         batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
-    return learn_on_mesh(mesh, args, network, state, batches, step / args.total_timesteps)
+    return learn_on_mesh(mesh, utils.traced(args), network, state, batches, step / args.total_timesteps)
 
 
-def train(
-    args: Args, network: Network, mesh: Mesh, actors: list[Actor], replay: Replay, run: utils.LiveRun
-) -> None:
-    cycle_steps, requested = args.num_envs * args.num_steps, run.step
-    for state in run.cycles(NamedSharding(mesh, P())):
+def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, run: utils.Run) -> None:
+    network = build_network(args, env.spaces)
+    mesh = learner_mesh(args)
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    cycle_steps = args.num_envs * args.num_steps
+    requested = run.step  # the actors have been asked for the steps up to this one
+    while True:
         if run.evaluation_due:
-            scores = evaluate(args, network, state.policy, run.dir, run.step, run) if run.leads else {}
-            run.log_evaluation(scores)
-            continue
-        # A fixed number of rollouts is under way, so thread timing cannot change which policy acts.
+            policy = local_copy(state.policy, actors[0].device)
+            run.evaluate(env, player(args, env.spaces, policy, deterministic=True))
+        if run.finished:
+            return
+
+        # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
         while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
             requested += cycle_steps
             for actor in actors:
                 actor.send(state.policy)
-        began, deliveries = time.perf_counter(), receive(actors, run)
-        if run.signal:
-            return
-        waits = {"time/learner_wait": time.perf_counter() - began}
-        waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
-        rollout = Rollout(*(np.concatenate(x, axis=1) for x in zip(*(d.rollout for d in deliveries))))
-        utils.optional("finite.require_rollout", rollout, run.step + cycle_steps)  # replay may be saved
+        deliveries, waits = receive(actors, run)
+
+        rollout = jax.tree.map(
+            lambda *x: np.concatenate(x, axis=1), *(delivery.rollout for delivery in deliveries)
+        )
+        utils.require_finite(rollout, "the rollout", run.step + cycle_steps)  # as replay may be saved
         replay.add(rollout)
         state, metrics = learn_from_replay(args, network, mesh, state, replay, run.step)
-        run.end_cycle(state, cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
+        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
+        run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
-# ----------------------------------------------------------------------------------------- Evaluation
+# -------------------------------------------------------------------------------------------- Playing
 
 
-def evaluate(args: Args, network: Any, policy: Policy, folder: Path, step: int, run: Any = None) -> Metrics:
-    """One whole episode in each of some new envs: taking the first to end would favour short ones."""
-    device, scores = jax.local_devices()[args.actor_device_ids[0]], Metrics()
-    policy = jax.device_put(jax.device_get(policy), device)
-    for _, envs in utils.evaluation_envs(args, folder, step, scores):
-        obs = envs.reset()
-        for _ in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
-                break
-            action = np.asarray(act(network, policy, obs, np.float32(0)))
-            obs = obs.copy()  # JAX may still hold the old buffer
-            obs[envs.ids] = envs.step(action[envs.ids]).obs
-            envs.retire_finished()
-    return scores
+@functools.partial(jax.jit, static_argnames="network")
+def choose(
+    network: Network, policy: Policy, memory: None, obs: utils.Obs, reward: Array, noise: Array
+) -> tuple[None, Array]:
+    """A step of a `Player`. This one has no memory, and no use for the last reward."""
+    return None, act(network, policy, obs, noise)
 
 
-class SavedPolicy:
-    """Maps a raw observation of the env, or a batch, to an action that the env accepts."""
-
-    def __init__(self, checkpoint: Any, deterministic: bool = True) -> None:
-        args, self.spaces = checkpoint.args(Args), checkpoint.spaces()
-        self.network = build_network(args, self.spaces)
-        shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
-        self.policy = jax.device_put(checkpoint.restore(shapes).policy)
-        self.rng, self.deterministic = np.random.default_rng(args.seed), deterministic
-
-    def __call__(self, obs: Any) -> Any:
-        obs, spaces = self.spaces.remember(obs), self.spaces
-        noise = np.float32(0) if self.deterministic else draw_noise([self.rng] * len(obs), 1, spaces)[0]
-        return spaces.env_action(act(self.network, self.policy, obs, noise))
-
-    def reset(self, envs: Any = None) -> None:
-        """Call at the start of an episode, to clear stacked frames: of a whole batch, or of these rows."""
-        self.spaces.forget(envs)
+def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
+    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    return utils.Player(
+        choose=functools.partial(choose, build_network(args, spaces), policy),
+        draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
+        deterministic=deterministic,
+    )
 
 
-def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = True) -> SavedPolicy:
+def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
+    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
+
+
+def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = True) -> utils.SavedPolicy:
     """A run's latest or best policy. It takes the mean action, as in evaluation, if `deterministic`."""
-    return SavedPolicy(utils.extra("saved").load_checkpoint(run_dir, __file__, best), deterministic)
+    saved = utils.load_checkpoint(run_dir, __file__, best)
+    args = saved.args(Args)
+    policy = saved_policy(args, saved.spaces, saved)
+    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
-    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
+    key = jax.random.PRNGKey(args.seed)
+    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
+
+
+def split_devices(args: Args, shares: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    utils.optional("launch.require_devices", args)
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    envs_per_thread = args.num_envs // (args.num_actor_threads or 1)
-    args.actor_device_ids = args.actor_device_ids or ids_that_divide(envs_per_thread, max(1, count // 4))
-    args.learner_device_ids = args.learner_device_ids or ids_that_divide(shares, count)
-    learners = [jax.local_devices(p)[i] for p in range(jax.process_count()) for i in args.learner_device_ids]
-    mesh = Mesh(learners, ("learner",), axis_types=(AxisType.Auto,))
-    return [jax.local_devices()[i] for i in args.actor_device_ids], mesh
+    actor_ids = args.actor_device_ids or ids_that_divide(
+        args.num_envs // args.num_actor_threads, max(1, count // 4)
+    )
+    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
+
+
+def learner_mesh(args: Args) -> Mesh:
+    """Of the learner devices of all processes."""
+    devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
+    return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
+
+
+def check(args: Args, env: utils.HostEnv) -> None:
+    """What this method needs of its flags."""
+    spaces = env.spaces
+    utils.require(spaces.bounded, "tanh cannot span unbounded actions; bound them, or use sebulba_ppo.py.")
+    utils.require(not spaces.pixels or args.preset != "fast", "--preset fast is for vectors; leave it out.")
+    cure = "--preset strong and --cross-q are for vectors and continuous actions; leave them out."
+    utils.require(spaces.kind == "continuous" or not (args.cross_q or args.preset == "strong"), cure)
+    utils.require(
+        spaces.blank_obs.vector is not None or not args.norm_obs, "--norm-obs is for vectors; leave it out."
+    )
+    cure = "no policy has more entropy than the uniform one; give a --target-entropy-scale of at most 1."
+    utils.require(not spaces.discrete or args.target_entropy_scale <= 1, cure)
+
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
+    utils.require_multiple("--num-envs", args.num_envs, threads, f"{threads} actor thread(s) share them")
+    utils.require_multiple(
+        "--batch-size", args.batch_size, learners, f"{learners} learner device(s) share it"
+    )
+
+    least = max(args.learning_starts, args.batch_size, args.num_envs * max(args.num_steps, args.n_step))
+    reason = "it must hold the warm-up (--learning-starts), a batch, a rollout and a sample from each env"
+    utils.require(
+        args.buffer_size >= least, f"--buffer-size {args.buffer_size}: {reason}; give {least} or more."
+    )
+
+    updates = math.ceil(args.num_envs * args.num_steps * args.updates_per_step)
+    size = updates * args.batch_size // args.num_processes * 2 * utils.bytes_of(env.spaces.blank_obs)
+    utils.require_memory("a cycle's batches", size, "--batch-size, --updates-per-step or --num-steps")
+    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
 def main(args: Args) -> utils.Result:
-    args = utils.start(args, __file__)
-    spaces = utils.inspect_env(args, ATARI)
-    utils.require(spaces.bounded, "tanh cannot span unbounded actions; bound them, or use sebulba_ppo.py.")
-    args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
-    actor_devices, mesh = lay_out(args, args.batch_size)
-    network = build_network(args, spaces)
-    inputs = args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed)
-    utils.optional("limits.check", args, spaces, init_state.eval_shape(*inputs), args.batch_size)
-    state = init_state(*inputs)
+    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+    args, env = utils.find_env(args, saved, ATARI, factored=False)
+    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    if saved and args.evaluate:
+        policy = saved_policy(args, env.spaces, saved)
+        return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, deterministic=True))
 
-    if args.evaluate:
-        saved = utils.extra("saved")
-        state, step = saved.to_evaluate(args, __file__, state)
-        return saved.report(args, step, evaluate(args, network, state.policy, Path(args.evaluate), step))
-
-    replay = Replay(args, spaces)
-    with utils.open_run(args, __file__, state, spaces, replay.arrays()) as run:
+    args = split_devices(args, args.batch_size)
+    check(args, env)
+    replay = Replay(args, env)
+    with utils.Run(
+        args, __file__, first_state(args, env.spaces), env.spaces, replay.arrays(), args.save_replay
+    ) as run:
+        if run.step and not run.finished and not replay.added[0]:
+            run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")
         replay.cut()
-        with start_actors(args, network, actor_devices, run.step) as actors:
-            train(args, network, mesh, actors, replay, run)
-    return utils.Result(run.dir, run.step, [score for _, score in run.evaluations])
+        with start_actors(args, env, run.step) as actors:
+            train(args, env, actors, replay, run)
+    return run.result()
 
 
 if __name__ == "__main__":
-    utils.cli(main, Args, DEFAULTS)
+    utils.cli(main, Args, DEFAULTS, PRESETS)

@@ -18,9 +18,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -31,73 +31,79 @@ from flax.linen.initializers import orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-if TYPE_CHECKING or not __package__:
-    import utils
-    from utils import AUTO, Array, Metrics
-else:  # installed, as a module of cleanpod
-    from . import utils
-    from .utils import AUTO, Array, Metrics
+import cleanpod_utils as utils
+
+AUTO = utils.AUTO  # a flag with this default takes its value from DEFAULTS, by the kind of env
+Array = utils.Array
+Metrics = dict[str, Array]  # by their tags in the log
 
 
-@utils.pytree
 @dataclass
-class Args(utils.RunArgs):
+class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Name-v0 or module:make_env
-    env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
-    env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
-    seed: int = 1  # of the network, the envs and all noise
-    total_timesteps: int = AUTO  # env steps over all envs, rounded up to a whole cycle
     preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast scores sooner by the clock; gpu fills one
 
-    num_envs: int = AUTO  # over all actor threads
-    num_steps: int = AUTO  # per env in a rollout
-    update_epochs: int = AUTO  # passes over each rollout
-    num_minibatches: int = AUTO  # updates in each pass
-    learning_rate: float = AUTO  # of Adam
+    num_envs: utils.Count = AUTO  # over all actor threads
+    num_steps: utils.Count = AUTO  # per env in a rollout
+    update_epochs: Annotated[int, (1, 10_000)] = AUTO  # passes over each rollout
+    num_minibatches: utils.Count = AUTO  # updates in each pass
+    learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to 0
-    gamma: float = 0.99  # discount
-    gae_lambda: float = 0.95  # 0 trusts the critic, 1 the rewards
-    clip_coef: float = AUTO  # how far the probability ratio may move from 1
-    target_kl: float | None = None  # take no step on a minibatch whose approx_kl is above this
+    gamma: utils.Fraction = 0.99  # discount
+    gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
+    clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
+    target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
     clip_vloss: bool = True  # clip the value's change by the same amount
-    ent_coef: float = AUTO  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
-    max_grad_norm: float = 0.5  # longer gradients are scaled down to this
+    ent_coef: utils.Weight = AUTO  # of the entropy bonus
+    vf_coef: utils.Weight = 0.5  # of the value loss
+    max_grad_norm: utils.Positive = 0.5  # longer gradients are scaled down to this
     norm_adv: bool = True  # standardise the advantages of each minibatch
-    norm_obs: bool = AUTO  # standardise each number or pixel of an observation by its running moments
+    norm_obs: bool = AUTO  # standardise the observation's vector, or if it has none its pixels
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
-    hidden_sizes: tuple[int, ...] = (64, 64)  # of the torso on vectors
+    hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
     relu: bool = False  # in that torso, instead of tanh
 
-    policy_lag: int = AUTO  # 0: actors and learner take turns; 1: they overlap, on a policy one cycle old
-    num_actor_threads: int = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
-    learner_device_ids: tuple[int, ...] = AUTO  # by default all; on a CPU, ids above 0 make more
-    worker_processes: bool = False  # each actor thread steps its envs in a process of its own
-    action_mask: bool = AUTO  # take only actions that the env's mask allows; by default if it has one
-    obs_layout: Literal["auto", "vector", "chw", "hwc", "format-1"] = "auto"  # how to read a 2-D or 3-D Box
-    frame_stack: int = 1  # the network sees this many of the latest observations
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # options that differ in evaluation
 
-
-DEFAULTS = {  # a preset's column wins over that of the env's kind, unless it says AUTO
-    "kind":             ("pixels",   "discrete", "continuous", "fast",    "gpu",      "gpu pixels"),
-    "total_timesteps":  (10_000_000, 500_000,    1_000_000,    1_500_000, 10_000_000, 50_000_000),
-    "num_envs":         (8,          4,          8,            32,        128,        AUTO),
-    "num_steps":        (128,        128,        256,          32,        128,        AUTO),
-    "update_epochs":    (4,          4,          10,           2,         4,          AUTO),
-    "num_minibatches":  (4,          4,          32,           AUTO,      32,         4),
-    "learning_rate":    (2.5e-4,     1e-3,       3e-4,         8e-4,      AUTO,       AUTO),
-    "clip_coef":        (0.1,        0.2,        0.2,          0.2,       AUTO,       AUTO),
-    "ent_coef":         (0.01,       0.01,       0.0,          AUTO,      AUTO,       AUTO),
-    "norm_obs":         (False,      True,       True,         True,      AUTO,       AUTO),
-    "norm_reward":      (False,      True,       True,         AUTO,      AUTO,       AUTO),
-    "shared_torso":     (True,       False,      False,        AUTO,      AUTO,       AUTO),
-    "policy_lag":       (1,          0,          0,            AUTO,      1,          AUTO),
-    "checkpoint_every": (100_000,    100_000,    100_000,      AUTO,      1_000_000,  AUTO),
-    "eval_every":       (1_000_000,  125_000,    200_000,      AUTO,      2_000_000,  AUTO),
+DEFAULTS = {
+    "kind":             ("pixels",   "discrete", "continuous"),
+    "total_timesteps":  (10_000_000, 500_000,    1_000_000),
+    "num_envs":         (8,          4,          8),
+    "num_steps":        (128,        128,        256),
+    "update_epochs":    (4,          4,          10),
+    "num_minibatches":  (4,          4,          32),
+    "learning_rate":    (2.5e-4,     1e-3,       3e-4),
+    "clip_coef":        (0.1,        0.2,        0.2),
+    "ent_coef":         (0.01,       0.01,       0.0),
+    "norm_obs":         (False,      True,       True),
+    "norm_reward":      (False,      True,       True),
+    "shared_torso":     (True,       False,      False),
+    "policy_lag":       (1,          0,          0),
+    "checkpoint_every": (100_000,    100_000,    100_000),
+    "eval_every":       (1_000_000,  125_000,    200_000),
 }  # fmt: skip
+PRESETS = {  # what each changes of the defaults
+    "fast": dict(
+        total_timesteps=1_500_000,
+        num_envs=32,
+        num_steps=32,
+        update_epochs=2,
+        learning_rate=8e-4,
+        clip_coef=0.2,
+        norm_obs=True,
+    ),
+    "gpu": dict(
+        total_timesteps=10_000_000,
+        num_envs=128,
+        num_steps=128,
+        update_epochs=4,
+        num_minibatches=32,
+        policy_lag=1,
+        checkpoint_every=1_000_000,
+        eval_every=2_000_000,
+    ),
+    "gpu pixels": dict(total_timesteps=50_000_000, num_minibatches=4),
+}
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins
 FAST_ATARI = ATARI | {"img_height": 52, "img_width": 52}  # the CNN then has under a third of the work
 
@@ -106,23 +112,24 @@ FAST_ATARI = ATARI | {"img_height": 52, "img_width": 52}  # the CNN then has und
 
 
 class Categorical(NamedTuple):
-    logits: Array  # [B, A], or [B, K, A] for K choices at once; an action is an index for each, [B, K]
+    """K independent choices among A options each. K is 1 unless the env's action has several parts."""
+
+    logits: Array  # [B, K, A]; an action is an index for each choice, [B, K]
 
     def sample(self, gumbel_noise: Array) -> Array:
-        noisy = lax.collapse(self.logits, 1) + gumbel_noise
-        return noisy.reshape(len(noisy), -1, self.logits.shape[-1]).argmax(-1)
+        return jnp.argmax(self.logits + gumbel_noise.reshape(-1, *self.logits.shape[1:]), axis=-1)
 
     def log_prob(self, action: Array) -> Array:
-        chosen = lax.collapse(action[..., None] == jnp.arange(self.logits.shape[-1]), 1)
-        return jnp.where(chosen, lax.collapse(jax.nn.log_softmax(self.logits), 1), 0).sum(-1)
+        chosen = action[..., None] == jnp.arange(self.logits.shape[-1])
+        return jnp.where(chosen, jax.nn.log_softmax(self.logits), 0).sum((1, 2))
 
     def entropy(self) -> Array:
-        log_probs = lax.collapse(jax.nn.log_softmax(self.logits), 1)
-        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -(jnp.exp(log_probs) * log_probs).sum((1, 2))
 
 
 class Gaussian(NamedTuple):
-    mean: Array  # [B, A]
+    mean: Array  # [B, A]; the env's bounds are at -1 and 1
     log_std: Array  # [A]
 
     def sample(self, normal_noise: Array) -> Array:
@@ -141,21 +148,24 @@ class Encoder(nn.Module):
     relu: bool
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        """Vectors [B, D], uint8 images [B, H, W, C], or a tuple of both -> features [B, F]."""
-        if isinstance(x, tuple):
-            return jnp.hstack([Encoder(self.hidden_sizes, self.relu)(part) for part in x])
+    def __call__(self, obs: utils.Obs) -> Array:
+        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
         init = orthogonal(math.sqrt(2))
-        if x.ndim == 2:
+        features = []
+        if obs.image is not None:
+            # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+            margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
+            x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
+            x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
+            x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
+            features.append(nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))))
+        if obs.vector is not None:
+            x = obs.vector
             for size in self.hidden_sizes:
-                x = (nn.relu if self.relu else nn.tanh)(nn.Dense(size, kernel_init=init)(x))
-            return x
-        # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
-        margins = [(0, max(36 - size, (36 - size) % 8)) for size in x.shape[1:3]]
-        x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(x / 255))
-        x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-        x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-        return nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+                x = nn.Dense(size, kernel_init=init)(x)
+                x = nn.relu(x) if self.relu else nn.tanh(x)
+            features.append(x)
+        return jnp.hstack(features)
 
 
 class ActorCritic(nn.Module):
@@ -164,20 +174,29 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
-    packing: Any = None  # of an observation that holds an action mask, or an image and a vector
 
     @nn.compact
-    def __call__(self, x: Array) -> tuple[Categorical | Gaussian, Array]:
+    def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
         """The action distribution and the value [B] of prepared observations."""
-        x, mask = self.packing.split(x) if self.packing else (x, None)
-        features = Encoder(self.hidden_sizes, self.relu)(x)
+        features = Encoder(self.hidden_sizes, self.relu)(obs)
         head = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01), name="policy")(features)
-        features = features if self.shared_torso else Encoder(self.hidden_sizes, self.relu)(x)
+        if not self.shared_torso:
+            features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
-        if self.discrete:
-            logits = head if mask is None else jnp.where(mask, head.reshape(-1, *mask.shape[1:]), -1e9)
-            return Categorical(logits), value
-        return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+        if not self.discrete:
+            return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+        return Categorical(masked_logits(head, obs.mask)), value
+
+
+def masked_logits(head: Array, mask: Array | None) -> Array:
+    """[B, K * A] -> [B, K, A], with no chance for an illegal action. Several choices always have a mask."""
+    if mask is None:
+        return head[:, None]
+    return jnp.where(mask.reshape(head.shape), head, -1e9).reshape(len(head), -1, mask.shape[-1])
+
+
+def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
+    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -192,33 +211,37 @@ class Moments(NamedTuple):
 class Policy(NamedTuple):
     """All that acting needs."""
 
-    params: Any
+    params: optax.Params
     obs_moments: Moments | None
 
 
 class Rollout(NamedTuple):
     """[T, B, ...]: T steps in each of B envs."""
 
-    obs: Array  # raw
+    obs: utils.Obs  # as the env gave it, not yet prepared
     action: Array
     log_prob: Array  # under the policy that acted
     value: Array
     next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
     reward: Array
     terminated: Array
-    truncated: Array
+    truncated: Array  # by a time limit
     return_so_far: Array  # discounted, for scaling rewards
 
 
 class Batch(NamedTuple):
     """[N, ...]: steps to learn from."""
 
-    obs: Array  # prepared
+    obs: utils.Obs  # prepared
     action: Array
     log_prob: Array
     value: Array
     advantage: Array
     target: Array
+
+
+def no_moments(shape: tuple[int, ...]) -> Moments:
+    return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
 
 
 def batch_moments(x: Array) -> Moments:
@@ -230,7 +253,8 @@ def batch_moments(x: Array) -> Moments:
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
     """The moments of both sets of samples together (Chan et al. 1979)."""
-    share, shift = b.total / (a.total + b.total), b.mean - a.mean
+    share = b.total / (a.total + b.total)
+    shift = b.mean - a.mean
     var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
     return Moments(a.mean + share * shift, var, a.total + b.total)
 
@@ -239,13 +263,20 @@ def standardise(x: Array, moments: Moments) -> Array:
     return (x - moments.mean) * lax.rsqrt(moments.var + 1e-8)
 
 
-def prepare(obs: Array, moments: Moments | None) -> Array:
-    """What the network sees: vectors [B, D], or images [B, C, H, W] with channels last, standardised."""
+def normalised_part(obs: utils.Obs) -> Array:
+    """What --norm-obs keeps the moments of."""
+    return obs.image if obs.vector is None else obs.vector
+
+
+def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
+    """What the network sees: standardised, if there are moments, and with an image's channels last."""
     if moments is not None:
-        x, mask = jnp.split(obs, [len(moments.mean)], axis=1)  # an action mask, if any, comes last
-        scale = 255 if obs.ndim == 4 else 1  # which the network divides an image by
-        obs = jnp.hstack([scale * jnp.clip(standardise(x, moments), -10, 10), mask])
-    return obs if obs.ndim == 2 else obs.transpose(0, 2, 3, 1)
+        x = jnp.clip(standardise(normalised_part(obs), moments), -10, 10)
+        # The network divides an image by 255.
+        obs = obs._replace(image=255 * x) if obs.vector is None else obs._replace(vector=x)
+    if obs.image is not None:
+        obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
+    return obs
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -258,9 +289,11 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
 
     def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         delta, decay = now
-        return (advantage := delta + decay * later), advantage
+        advantage = delta + decay * later
+        return advantage, advantage
 
-    return lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+    _, advantages = lax.scan(step_back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)
+    return advantages
 
 
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
@@ -296,105 +329,137 @@ class Acted(NamedTuple):
     action: Array
 
 
-def unpack(packed: Array, xp: Any = np) -> Acted:
-    packed = xp.asarray(packed)
-    return Acted(packed[..., 0], packed[..., 1], packed[..., 2:])
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def act(network: ActorCritic, policy: Policy, obs: Any, noise: Any) -> Array:
-    """[B, 2 + A]: `Acted`, packed side by side, as each array that is fetched costs time."""
+def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
     dist, value = network.apply(policy.params, prepare(obs, policy.obs_moments))
     action = dist.sample(noise)
-    return jnp.column_stack([jnp.asarray(value), dist.log_prob(action), action])
+    return Acted(value, dist.log_prob(action), action)
 
 
-def bind(network: ActorCritic, policy: Policy) -> Callable[..., Array]:
-    """`act` for one policy. A call is a fifth faster if it need not hash a network and walk a tree."""
+def fast_act(network: ActorCritic, policy: Policy) -> Callable[[utils.Obs, Array], Acted]:
+    """`act`, compiled for one policy. A small network's call is mostly spent on arguments and results."""
     leaves, tree = jax.tree.flatten(policy)
-    return functools.partial(act_on_leaves(network, tree), leaves)
+    compiled = compile_act(network, tree)
+
+    def call(obs: utils.Obs, noise: Array) -> Acted:
+        columns = np.asarray(compiled(leaves, obs, noise))
+        return Acted(value=columns[:, 0], log_prob=columns[:, 1], action=columns[:, 2:])
+
+    return call
 
 
 @functools.lru_cache(maxsize=8)
-def act_on_leaves(network: ActorCritic, tree: Any) -> Callable[..., Array]:
-    return jax.jit(lambda leaves, *inputs: act(network, tree.unflatten(leaves), *inputs))
+def compile_act(network: ActorCritic, tree: jax.tree_util.PyTreeDef) -> Callable[..., Array]:
+    """It takes the policy as a plain list, and gives `Acted` as the columns of one array."""
+    return jax.jit(lambda leaves, *inputs: jnp.column_stack(act(network, tree.unflatten(leaves), *inputs)))
 
 
-def draw_noise(rngs: Sequence[np.random.Generator], steps: int, spaces: utils.EnvSpaces) -> np.ndarray:
+def draw_noise(spaces: utils.Spaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
     """[steps, envs, A]. Each env has its own stream, so the layout of threads cannot change an action."""
     draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
     return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
 
 
+def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
+    """A list of T steps as one, [T, ...]. What is on a device stays there."""
+    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
+
+
+def local_copy(policy: Policy, device: jax.Device) -> Policy:
+    """From the learner, where each device has all of it, to one device."""
+    return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     obs_moments: Moments | None  # that it was collected under
-    episodes: list[dict[str, float]]
+    episodes: list[utils.Episode]  # that ended in it
     waited: float  # seconds, for the policy
 
 
 class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
-    def __init__(self, args: Args, network: ActorCritic, device: Any, indices: Any, start: int) -> None:
+    def __init__(
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+    ) -> None:
+        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
-        self.args, self.network, self.device = args, network, device
+        self.args = args
+        self.env = env
+        self.device = device
+        self.network = build_network(args, env.spaces)
         self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
-        self.policies, self.deliveries = queue.SimpleQueue[Any](), queue.SimpleQueue[Delivery]()
+        self.carried_return = 0.0  # from one step to the next, for `Rollout.return_so_far`
+        self.policies = queue.SimpleQueue[Policy | None]()
+        self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
         self.error: BaseException | None = None
 
     def send(self, policy: Policy) -> None:
         # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), self.device))
+        self.policies.put(local_copy(policy, self.device))
 
     def run(self) -> None:
         try:
-            with contextlib.closing(utils.open_envs(self.args, self.seeds)) as envs:
-                self.obs, self.carried_return = envs.reset(), np.zeros(len(self.seeds))
+            with self.env.for_training(self.seeds) as envs:
                 idle_since = time.perf_counter()
                 while (policy := self.policies.get()) is not None:
                     waited = time.perf_counter() - idle_since
                     rollout = self.collect(envs, policy)
-                    episodes, envs.episodes = envs.episodes, []
                     moments = jax.device_get(policy.obs_moments)
-                    self.deliveries.put(Delivery(rollout, moments, episodes, waited))
+                    self.deliveries.put(Delivery(rollout, moments, envs.episodes.take(), waited))
                     idle_since = time.perf_counter()
         except BaseException as error:
-            self.error = error
+            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.HostEnvs, policy: Policy) -> Rollout:
-        noise = draw_noise(self.rngs, self.args.num_steps, envs.spaces)
-        bound_act, rows = bind(self.network, policy), []
-        for t in range(self.args.num_steps):
+    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+        act = fast_act(self.network, policy)
+        rows = []
+        final_obs = []
+        for noise in draw_noise(self.env.spaces, self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
-            obs = jax.device_put(self.obs, self.device) if envs.spaces.pixels else self.obs  # images stay
-            acted = unpack(bound_act(obs, noise[t]))
+            obs = envs.obs
+            if obs.image is not None:  # it goes to the device once, for acting and learning
+                obs = obs._replace(image=jax.device_put(obs.image, self.device))
+            acted = act(obs, noise)
             step = envs.step(acted.action)
-            rows.append((step.final_obs, obs, *acted, step.reward, step.terminated, step.truncated))
-            self.obs = step.obs
-        final_obs, obs, *columns = zip(*rows)
-        obs = jnp.stack(obs) if envs.spaces.pixels else np.array(obs)
-        value, log_prob, action, reward, terminated, truncated = map(np.array, columns)
+            final_obs.append(step.final_obs)
+            rows.append(
+                Rollout(
+                    obs=obs,
+                    action=acted.action,
+                    log_prob=acted.log_prob,
+                    value=acted.value,
+                    next_value=None,
+                    reward=step.reward,
+                    terminated=step.terminated,
+                    truncated=step.truncated,
+                    return_so_far=None,
+                )
+            )
+        rollout = stack(rows)
 
-        next_value = np.vstack([value[1:], unpack(bound_act(self.obs, noise[0])).value])
-        for t in np.flatnonzero(truncated.any(axis=1)).tolist():
-            np.copyto(next_value[t], unpack(bound_act(final_obs[t], noise[0])).value, where=truncated[t])
+        # What an action led to is the next step's observation, unless a time limit reset the env.
+        next_value = np.concatenate([rollout.value[1:], act(envs.obs, noise).value[None]])
+        for t in set(rollout.truncated.nonzero()[0]):
+            next_value[t] = np.where(rollout.truncated[t], act(final_obs[t], noise).value, next_value[t])
+        return rollout._replace(next_value=next_value, return_so_far=self.returns_so_far(rollout))
 
-        so_far = reward.copy()
-        for t, decay in enumerate(np.where(terminated | truncated, 0, self.args.gamma)):
-            so_far[t] += self.carried_return
-            self.carried_return = decay * so_far[t]
-        return Rollout(obs, action, log_prob, value, next_value, reward, terminated, truncated, so_far)
+    def returns_so_far(self, rollout: Rollout) -> np.ndarray:
+        returns = rollout.reward.copy()
+        for t, decay in enumerate(np.where(rollout.terminated | rollout.truncated, 0, self.args.gamma)):
+            returns[t] += self.carried_return
+            self.carried_return = decay * returns[t]
+        return returns
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, network: ActorCritic, devices: list[Any], start: int) -> Iterator[list[Actor]]:
-    homes = [device for device in devices for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(homes), -1)[args.process_id]
-    actors = [Actor(args, network, home, share, start) for home, share in zip(homes, shares)]
+def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
     for actor in actors:
         actor.start()
     try:
@@ -408,16 +473,21 @@ def start_actors(args: Args, network: ActorCritic, devices: list[Any], start: in
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
-    """The next delivery of every actor, unless a signal comes first. Raises what any actor raised."""
+def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
+    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+    began = time.perf_counter()
     deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors) and not run.signal:
+    while len(deliveries) < len(actors):
         with contextlib.suppress(queue.Empty):
             deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
+        run.raise_if_stopped()
         for actor in actors:
-            if actor.error and not run.signal:  # which may have ended a simulator's process too
+            if actor.error:
                 raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries
+    return deliveries, {
+        "time/learner_wait": time.perf_counter() - began,
+        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+    }
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -425,14 +495,9 @@ def receive(actors: list[Actor], run: utils.LiveRun) -> list[Delivery]:
 
 class LearnerState(NamedTuple):
     policy: Policy
-    opt_state: Any
+    opt_state: optax.OptState
     return_moments: Moments | None
     key: Array
-
-
-def build_network(args: Args, spaces: utils.EnvSpaces) -> ActorCritic:
-    torso: Any = args.shared_torso, tuple(args.hidden_sizes), args.relu, spaces.packing
-    return ActorCritic(spaces.num_actions, spaces.discrete, *torso)
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -441,68 +506,83 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def init_state(args: Args, network: ActorCritic, obs: Any, key: Array) -> LearnerState:
-    def no_samples(*shape: int) -> Moments:
-        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
-
+@functools.partial(jax.jit, static_argnames="network")
+def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = network.init(network_key, prepare(obs, None))
-    size = obs.shape[1] - getattr(network.packing, "mask_size", 0)
-    policy = Policy(params, no_samples(size, *obs.shape[2:]) if args.norm_obs else None)
-    return_moments = no_samples() if args.norm_reward else None
+    policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
+    return_moments = no_moments(()) if args.norm_reward else None
     return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)
 
 
-def shuffle(key: Array, args: Args) -> Array:
-    """Which of this device's steps, env by env, go into each update: [updates, minibatch / devices].
+def flatten(x: Array) -> Array:
+    """[T, B, ...] -> [B * T, ...], env by env."""
+    return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
-    Groups of envs are shuffled apart and give equal shares to each minibatch. No group spans two
-    devices, so no step has to move, and the minibatches are the same on any number of devices.
+
+def shuffle(key: Array, args: Args, count: int) -> Array:
+    """Which of this device's rows go into each update: [updates, rows]. All devices together have `count`.
+
+    On one device with one group, each epoch is a permutation of the rows, cut into minibatches. To keep
+    minibatches the same on any number of devices without moving a row, the envs form groups that never
+    span two devices. Each group is shuffled by itself, and gives an equal share to each minibatch.
     """
-    count = args.num_envs * args.num_steps
     groups = math.gcd(args.num_envs, count // args.num_minibatches)
+    size = count // groups
+    own = groups // lax.axis_size("learner")  # groups on this device
     keys = jax.random.split(key, (groups, args.update_epochs))
-    keys = keys.reshape(lax.axis_size("learner"), -1, *keys.shape[1:])[lax.axis_index("learner")]
-    order = jax.vmap(jax.vmap(lambda k: jax.random.permutation(k, count // groups)))(keys)
-    order += jnp.arange(len(keys))[:, None, None] * (count // groups)
+    keys = lax.dynamic_slice_in_dim(keys, own * lax.axis_index("learner"), own)
+    rows = jax.vmap(jax.vmap(lambda key: jax.random.permutation(key, size)))(keys)  # [own, epochs, size]
+    rows += size * jnp.arange(own)[:, None, None]
     updates = args.update_epochs * args.num_minibatches
-    return order.reshape(len(keys), updates, -1).swapaxes(0, 1).reshape(updates, -1)
+    return rows.reshape(own, updates, -1).swapaxes(0, 1).reshape(updates, -1)
 
 
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
     """One gradient step on a minibatch, of which each device has a share."""
+    if args.norm_adv:
+        batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
 
-    def loss(params: Any) -> tuple[Array, Metrics]:
+    def loss(params: optax.Params) -> tuple[Array, Metrics]:
         dist, value = network.apply(params, batch.obs)
         return ppo_loss(dist, value, batch, args)
 
-    if args.norm_adv:
-        batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
     grads, metrics = lax.pmean(jax.grad(loss, has_aux=True)(state.policy.params), "learner")
     direction, opt_state = make_optimizer(args).update(grads, state.opt_state)
-    step_size = jnp.where(metrics["losses/approx_kl"] > (args.target_kl or math.inf), 0, learning_rate)
-    params = optax.tree.add_scale(state.policy.params, -step_size, direction)
-    return state._replace(policy=state.policy._replace(params=params), opt_state=opt_state), metrics
+    params = optax.tree.add_scale(state.policy.params, -learning_rate, direction)
+    updated = state._replace(policy=state.policy._replace(params=params), opt_state=opt_state)
+    if args.target_kl is not None:
+        updated = optax.tree.where(metrics["losses/approx_kl"] > args.target_kl, state, updated)
+    return updated, metrics
+
+
+def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
+    if state.policy.obs_moments is not None:
+        new = batch_moments(flatten(normalised_part(rollout.obs)))
+        state = state._replace(
+            policy=state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, new))
+        )
+    if state.return_moments is not None:
+        new = batch_moments(flatten(rollout.return_so_far))
+        state = state._replace(return_moments=merge_moments(state.return_moments, new))
+    return state
 
 
 def learn_from_rollout(
-    args: Args, network: Any, state: LearnerState, rollout: Rollout, actor_moments: Any, progress: Array
+    args: Args,
+    network: ActorCritic,
+    state: LearnerState,
+    rollout: Rollout,
+    actor_moments: Moments | None,
+    progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """One cycle's updates, on one device's envs. Observations are standardised as the actors saw them."""
-
-    def flatten(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
-
-    if (moments := state.policy.obs_moments) is not None:
-        moments = merge_moments(moments, batch_moments(flatten(rollout.obs)[:, : len(moments.mean)]))
-        state = state._replace(policy=state.policy._replace(obs_moments=moments))
+    state = update_normalisers(state, rollout)
     if state.return_moments is not None:
-        moments = merge_moments(state.return_moments, batch_moments(flatten(rollout.return_so_far)))
-        rollout = rollout._replace(reward=jnp.clip(rollout.reward * lax.rsqrt(moments.var + 1e-8), -10, 10))
-        state = state._replace(return_moments=moments)
+        scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
+        rollout = rollout._replace(reward=jnp.clip(scaled, -10, 10))
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     target = advantage + rollout.value
@@ -515,8 +595,9 @@ def learn_from_rollout(
         return update(args, network, state, jax.tree.map(lambda x: x[rows], steps), learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
-    state, metrics = lax.scan(update_on, state._replace(key=key), shuffle(shuffle_key, args))
-    unexplained = batch_moments(steps.advantage).var / (batch_moments(steps.target).var + 1e-8)
+    minibatches = shuffle(shuffle_key, args, args.num_envs * args.num_steps)
+    state, metrics = lax.scan(update_on, state._replace(key=key), minibatches)
+    unexplained = batch_moments(flatten(advantage)).var / (batch_moments(flatten(target)).var + 1e-8)
     return state, jax.tree.map(jnp.mean, metrics) | {
         "losses/explained_variance": 1 - unexplained,
         "losses/policy_norm": optax.tree.norm(state.policy.params),
@@ -524,127 +605,161 @@ def learn_from_rollout(
     }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def learn_on_mesh(mesh: Mesh, args: Args, network: ActorCritic, *inputs: Any) -> Any:
+BY_ENV = P(None, "learner")  # how the learner devices share out a rollout; P() is a copy on each
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "network"))
+def learn_on_mesh(
+    mesh: Mesh,
+    args: Args,
+    network: ActorCritic,
+    state: LearnerState,
+    rollout: Rollout,
+    actor_moments: Moments | None,
+    progress: float,
+) -> tuple[LearnerState, Metrics]:
     """`learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
-    specs: Any = {"in_specs": (P(), None, P(), P(None, "learner"), P(), P()), "out_specs": P()}
-    return jax.shard_map(learn_from_rollout, mesh=mesh, check_vma=False, **specs)(args, network, *inputs)
+    in_specs = (P(), None, P(), BY_ENV, P(), P())
+    learn = jax.shard_map(learn_from_rollout, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
+    return learn(args, network, state, rollout, actor_moments, progress)
 
 
-def train(args: Args, network: ActorCritic, mesh: Mesh, actors: list[Actor], run: utils.LiveRun) -> None:
-    cycle_steps, requested = args.num_envs * args.num_steps, run.step
-    for state in run.cycles(NamedSharding(mesh, P())):
+def join_rollouts(rollouts: list[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
+    """The actors' rollouts as one, shared out over the learner devices of all processes."""
+    if len(actors) == 1 and [actors[0].device] == list(mesh.devices):
+        return rollouts[0]  # which is whole, and in its place
+    parts = jax.device_put(rollouts, mesh.local_devices[0])
+    rollout = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *parts)
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, BY_ENV), rollout)
+
+
+def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -> None:
+    network = build_network(args, env.spaces)
+    mesh = learner_mesh(args)
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    cycle_steps = args.num_envs * args.num_steps
+    requested = run.step  # the actors have been asked for the steps up to this one
+    while True:
         if run.evaluation_due:
-            scores = evaluate(args, network, state.policy, run.dir, run.step, run) if run.leads else {}
-            run.log_evaluation(scores)
-            continue
-        # A fixed number of rollouts is under way, so thread timing cannot change which policy acts.
+            policy = local_copy(state.policy, actors[0].device)
+            run.evaluate(env, player(args, env.spaces, policy, args.deterministic))
+        if run.finished:
+            return
+
+        # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
         while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
             requested += cycle_steps
             for actor in actors:
                 actor.send(state.policy)
-        began, deliveries = time.perf_counter(), receive(actors, run)
-        if run.signal:
-            return
-        waits = {"time/learner_wait": time.perf_counter() - began}
-        waits["time/actor_wait"] = sum(d.waited for d in deliveries) / len(deliveries)
-        rollout = deliveries[0].rollout
-        if len(actors) > 1 or list(mesh.devices) != [actors[0].device]:  # or it is whole, and in its place
-            parts = jax.device_put([d.rollout for d in deliveries], mesh.local_devices[0])
-            rollout = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *parts)  # of this process's envs
-            rollout = jax.make_array_from_process_local_data(NamedSharding(mesh, P(None, "learner")), rollout)
-        actor_moments, progress = deliveries[0].obs_moments, run.step / args.total_timesteps
-        state, metrics = learn_on_mesh(mesh, args, network, state, rollout, actor_moments, progress)
-        run.end_cycle(state, cycle_steps, metrics | waits, [e for d in deliveries for e in d.episodes])
+        deliveries, waits = receive(actors, run)
+
+        rollout = join_rollouts([delivery.rollout for delivery in deliveries], actors, mesh)
+        actor_moments = deliveries[0].obs_moments
+        progress = run.step / args.total_timesteps
+        state, metrics = learn_on_mesh(
+            mesh, utils.traced(args), network, state, rollout, actor_moments, progress
+        )
+        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
+        run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
-# ----------------------------------------------------------------------------------------- Evaluation
+# -------------------------------------------------------------------------------------------- Playing
 
 
-def evaluate(args: Args, network: Any, policy: Policy, folder: Path, step: int, run: Any = None) -> Metrics:
-    """One whole episode in each of some new envs: taking the first to end would favour short ones."""
-    device, scores = jax.local_devices()[args.actor_device_ids[0]], Metrics()
-    policy = jax.device_put(jax.device_get(policy), device)
-    for episodes, envs in utils.evaluation_envs(args, folder, step, scores):
-        rngs = [np.random.default_rng(utils.seed_for(args.seed, "eval act", i)) for i in episodes]
-        obs = envs.reset()
-        for _ in range(args.eval_max_steps):
-            if not len(envs.ids) or (run and run.signal):
-                break
-            noise = np.float32(0) if args.deterministic else draw_noise(rngs, 1, envs.spaces)[0]
-            action = unpack(act(network, policy, obs, noise)).action
-            obs = obs.copy()  # JAX may still hold the old buffer
-            obs[envs.ids] = envs.step(action[envs.ids]).obs
-            envs.retire_finished()
-    return scores
+@functools.partial(jax.jit, static_argnames="network")
+def choose(
+    network: ActorCritic, policy: Policy, memory: None, obs: utils.Obs, reward: Array, noise: Array
+) -> tuple[None, Array]:
+    """A step of a `Player`. This one has no memory, and no use for the last reward."""
+    return None, act(network, policy, obs, noise).action
 
 
-class SavedPolicy:
-    """Maps a raw observation of the env, or a batch, to an action that the env accepts."""
-
-    def __init__(self, checkpoint: Any, deterministic: bool = False) -> None:
-        args, self.spaces = checkpoint.args(Args), checkpoint.spaces()
-        self.network = build_network(args, self.spaces)
-        shapes = init_state.eval_shape(args, self.network, self.spaces.blank_obs, jax.random.PRNGKey(0))
-        self.policy = jax.device_put(checkpoint.restore(shapes).policy)
-        self.rng, self.deterministic = np.random.default_rng(args.seed), deterministic
-
-    def __call__(self, obs: Any, mask: Any = None) -> Any:
-        obs, spaces = self.spaces.remember(obs, mask), self.spaces
-        noise = np.float32(0) if self.deterministic else draw_noise([self.rng] * len(obs), 1, spaces)[0]
-        return spaces.env_action(unpack(act(self.network, self.policy, obs, noise), spaces.xp).action)
-
-    def reset(self, envs: Any = None) -> None:
-        """Call at the start of an episode, to clear stacked frames: of a whole batch, or of these rows."""
-        self.spaces.forget(envs)
+def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
+    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    return utils.Player(
+        choose=functools.partial(choose, build_network(args, spaces), policy),
+        draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
+        deterministic=deterministic,
+    )
 
 
-def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> SavedPolicy:
+def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
+    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
+
+
+def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> utils.SavedPolicy:
     """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
-    return SavedPolicy(utils.extra("saved").load_checkpoint(run_dir, __file__, best), deterministic)
+    saved = utils.load_checkpoint(run_dir, __file__, best)
+    args = saved.args(Args)
+    policy = saved_policy(args, saved.spaces, saved)
+    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
 
 
-def lay_out(args: Args, shares: int) -> tuple[list[Any], Mesh]:
-    """This process's actor devices, and all learner devices. An update divides into at most `shares`."""
+def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
+    key = jax.random.PRNGKey(args.seed)
+    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
+
+
+def split_devices(args: Args, shares: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    utils.optional("launch.require_devices", args)
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    envs_per_thread = args.num_envs // (args.num_actor_threads or 1)
-    args.actor_device_ids = args.actor_device_ids or ids_that_divide(envs_per_thread, max(1, count // 4))
-    args.learner_device_ids = args.learner_device_ids or ids_that_divide(shares, count)
-    learners = [jax.local_devices(p)[i] for p in range(jax.process_count()) for i in args.learner_device_ids]
-    mesh = Mesh(learners, ("learner",), axis_types=(AxisType.Auto,))
-    return [jax.local_devices()[i] for i in args.actor_device_ids], mesh
+    actor_ids = args.actor_device_ids or ids_that_divide(
+        args.num_envs // args.num_actor_threads, max(1, count // 4)
+    )
+    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
+
+
+def learner_mesh(args: Args) -> Mesh:
+    """Of the learner devices of all processes."""
+    devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
+    return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
+
+
+def check(args: Args, env: utils.HostEnv) -> None:
+    """What this method needs of its flags."""
+    utils.require(env.spaces.pixels or args.preset != "fast", "--preset fast is for images; leave it out.")
+    threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
+    learners = args.num_processes * len(args.learner_device_ids)
+    reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
+    utils.require_multiple("--num-envs", args.num_envs, math.lcm(threads, learners), reason)
+
+    shares = args.num_minibatches * learners
+    reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
+    utils.require_multiple("--num-steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
+    cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
+    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
+
+    steps = args.num_envs * args.num_steps // args.num_processes
+    step = env.spaces.blank_obs, np.zeros(env.spaces.num_actions + args.update_epochs, np.float32)
+    utils.require_memory("a rollout", steps * utils.bytes_of(step), "--num-envs or --num-steps")
+    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
 def main(args: Args) -> utils.Result:
-    args = utils.start(args, __file__)
-    spaces = utils.inspect_env(args, FAST_ATARI if args.preset == "fast" else ATARI)
-    utils.require(spaces.pixels or args.preset != "fast", "--preset fast is for images; leave it out.")
-    args = utils.fill_defaults(args, DEFAULTS, spaces.kind)
+    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+    args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI)
+    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    if saved and args.evaluate:
+        policy = saved_policy(args, env.spaces, saved)
+        return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
+
     minibatch = args.num_envs * args.num_steps // args.num_minibatches
-    actor_devices, mesh = lay_out(args, math.gcd(args.num_envs, minibatch))
-    network = build_network(args, spaces)
-    inputs = args, network, spaces.blank_obs, jax.random.PRNGKey(args.seed)
-    utils.optional("limits.check", args, spaces, init_state.eval_shape(*inputs), minibatch)
-    state = init_state(*inputs)
-
-    if args.evaluate:
-        saved = utils.extra("saved")
-        state, step = saved.to_evaluate(args, __file__, state)
-        return saved.report(args, step, evaluate(args, network, state.policy, Path(args.evaluate), step))
-
-    with utils.open_run(args, __file__, state, spaces) as run:
-        with start_actors(args, network, actor_devices, run.step) as actors:
-            train(args, network, mesh, actors, run)
-    return utils.Result(run.dir, run.step, [score for _, score in run.evaluations])
+    args = split_devices(args, math.gcd(args.num_envs, minibatch))
+    check(args, env)
+    with utils.Run(args, __file__, first_state(args, env.spaces), env.spaces) as run:
+        with start_actors(args, env, run.step) as actors:
+            train(args, env, actors, run)
+    return run.result()
 
 
 if __name__ == "__main__":
-    utils.cli(main, Args, DEFAULTS)
+    utils.cli(main, Args, DEFAULTS, PRESETS)

@@ -2,7 +2,7 @@
 
 python benchmarks/learning.py small --jobs 2
 python benchmarks/learning.py small --match sac --dry-run
-python benchmarks/plot.py runs/small/*
+cleanpod plot runs/small
 """
 
 import os

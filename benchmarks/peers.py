@@ -7,7 +7,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -194,24 +193,26 @@ def limit(args: Any, log: Log) -> None:
     import jax
     import numpy as np
 
-    sys.path.append(str(Path(__file__).resolve().parent.parent / "algos"))
-    import utils
+    from cleanpod_utils import cpu
 
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    utils.extra("tuning").tune()
+    cpu.tune()
     size, steps = 2000, args.total_timesteps // 8
     x, product = jax.numpy.ones((round(args.flops * steps / (2 * size**2)), size)), jax.jit(jax.numpy.dot)
-    kernel, actions = jax.numpy.ones((size, size)), np.zeros((0, 1))
+    kernel, actions = jax.numpy.ones((size, size)), []
     if args.env_id:
-        args.env_backend, args.env_kwargs = "envpool", {}
-        envs = utils.HostEnvs(args, range(args.num_envs))
-        low, high = (0, envs.spaces.num_actions) if envs.spaces.discrete else (-1, 1)
-        shape = steps // args.num_envs, args.num_envs, envs.spaces.num_actions
-        actions = np.random.default_rng(0).uniform(low, high, shape).astype(np.float32)
+        import envpool
+
+        threads = {"num_threads": 1} if args.env_id == "CartPole-v1" else {}  # as ours has
+        envs = envpool.make(args.env_id, "gymnasium", num_envs=args.num_envs, **threads)
+        dtype = envs.spec.action_array_spec["action"].dtype
+        for _ in range(steps // args.num_envs):
+            actions.append(np.array([envs.action_space.sample() for _ in range(args.num_envs)], dtype))
+        ids = np.arange(args.num_envs, dtype=np.int32)
         envs.reset()
     for cycle in range(1, 9):
-        for t in range(len(actions)):
-            envs.step(actions[t])
+        for action in actions:  # beneath envpool's Python layer, which takes longer than a small env does
+            envs._send([ids, ids, action])
+            envs._recv()
         product(x, kernel).block_until_ready()
         log.cycle(cycle * steps)
 

@@ -1,7 +1,6 @@
 import importlib.metadata
 import os
 import shutil
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -25,9 +24,7 @@ if OWN_CACHE:
 
 def pytest_configure():
     import jax
-
-    import sebulba_ppo
-    import utils
+    from cleanpod import sebulba_ppo, utils
 
     utils.start(sebulba_ppo.Args(), sebulba_ppo.__file__)
     jax.devices()  # which fixes their number
@@ -41,14 +38,6 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """Of commit a8d62b8: its code, a run folder of each script, and the actions of their policies."""
-    with tarfile.open(Path(__file__).with_name("release_1.tar.xz")) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
-    return folder
 
 
 @pytest.fixture(autouse=True, scope="module")

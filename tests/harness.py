@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import utils
-from extras import saved
+import cleanpod_utils as utils
+from cleanpod_utils import checkpoints
+from cleanpod_utils.envs.spaces import Offer
 
 ROOT = Path(__file__).parent.parent
 CYCLE = 128
@@ -32,10 +33,50 @@ QUICK = {  # a run of 8 cycles
 ENDLESS = "--total-timesteps 1e9"
 
 
+def module_of(script):
+    """One of ours, or a fork on the path."""
+    return importlib.import_module(f"cleanpod.{script}" if script in QUICK else script)
+
+
+def parsed(script, flags):
+    module = module_of(script)
+    return utils.parse_flags(module.Args, shlex.split(flags), module.DEFAULTS, module.PRESETS)
+
+
 def call(script, flags):
     """`main` in this process, on a command line."""
-    module = importlib.import_module(script)
-    return module.main(utils.parse_flags(module.Args, module.DEFAULTS, shlex.split(flags)))
+    return module_of(script).main(parsed(script, flags))
+
+
+def settled(script, flags=""):
+    """The flags with their defaults, and the env, as `main` has them."""
+    module, args = module_of(script), parsed(script, flags)
+    if script == "anakin_ppo":
+        args, env = utils.find_jax_env(args, None)
+    elif script == "sebulba_ippo":
+        args, env = utils.find_team(args, None, args.centralized_critic)
+    else:
+        args, env = utils.find_env(args, None, module.ATARI, factored="ppo" in script)
+    return utils.fill_defaults(args, env.spaces.kind, module.DEFAULTS, module.PRESETS), env
+
+
+def rollouts(script, flags, count=1):
+    """The flags, the network, its first state, and the deliveries of one actor under that."""
+    module = module_of(script)
+    args, env = settled(
+        script,
+        f"{flags} --actor-device-ids 0 --learner-device-ids 0 --num-actor-threads 1 --no-worker-processes",
+    )
+    state = module.first_state(args, env.spaces)
+    with module.start_actors(args, env, 0) as (actor,):
+        for _ in range(count):
+            actor.send(state.policy)
+        deliveries = [actor.deliveries.get(timeout=60) for _ in range(count)]
+    return args, module.build_network(args, env.spaces), state, deliveries
+
+
+def spaces_of(observation, action, *mask, **options):
+    return utils.Spaces.of(Offer(observation, action, *mask), **options)
 
 
 @contextlib.contextmanager
@@ -44,6 +85,8 @@ def launch(script, flags, **options):
     env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     env |= {"PYTHONPATH": str(ROOT / "tests"), **options.pop("env", {})}
     path = script if isinstance(script, Path) else ROOT / "algos" / f"{script}.py"
+    if script == "cleanpod":
+        path = Path(sys.executable).with_name("cleanpod")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
     with subprocess.Popen([sys.executable, path, *shlex.split(flags)], env=env, **options) as process:
         try:
@@ -80,7 +123,7 @@ def steps_of(folder, tag="charts/SPS"):
 
 
 def latest(folder):
-    return saved.first_intact(saved.checkpoint_files(Path(folder)).values())
+    return checkpoints.first_intact(checkpoints.checkpoint_files(Path(folder)).values())
 
 
 def assert_same_state(a, b, tolerance=0.0):

@@ -2,11 +2,13 @@
 
 import itertools
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-import utils
+import cleanpod_utils as utils
+from harness import spaces_of
 
 IMAGES = {"stacked": (4, 1), "colour": (3, 3), "stacked colour": (6, 3)}  # planes in all, and new ones a step
 
@@ -32,7 +34,7 @@ def episodes(image, rng, numbers):
 
 
 def play(image, seed, envs, cycles, steps):
-    """The spaces, a dict of [T, B] arrays per cycle, and the same steps as a list per env."""
+    """A stand-in for the env, a dict of [T, B] arrays per cycle, and the same steps as a list per env."""
     rng, numbers = np.random.default_rng(seed), itertools.count(1)
     history = [list(itertools.islice(episodes(image, rng, numbers), cycles * steps)) for _ in range(envs)]
     for t, env in np.ndindex(cycles * steps, envs):
@@ -40,5 +42,8 @@ def play(image, seed, envs, cycles, steps):
     columns = {name: np.array([[s[name] for s in row] for row in zip(*history)]) for name in history[0][0]}
     rollouts = [{name: x[c * steps : (c + 1) * steps] for name, x in columns.items()} for c in range(cycles)]
     shape = history[0][0]["obs"].shape
-    spaces = utils.EnvSpaces.of(Box(0, 255, shape, np.uint8 if image else np.float32), Discrete(2))
-    return spaces, rollouts, history
+    spaces = spaces_of(Box(0, 255, shape, np.uint8 if image else np.float32), Discrete(2))
+    for rollout in rollouts:
+        for name in ("obs", "next_obs"):
+            rollout[name] = utils.Obs(image=rollout[name]) if image else utils.Obs(rollout[name])
+    return SimpleNamespace(spaces=spaces), rollouts, history

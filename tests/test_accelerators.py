@@ -1,29 +1,22 @@
 """What is there for a GPU, as far as CPU devices can show it."""
 
-import importlib
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
+from cleanpod import r2d2
+from cleanpod import sebulba_ppo as ppo
 
-import r2d2
-import sebulba_ppo as ppo
-import utils
-from extras import advice, limits
-from harness import QUICK, call
+import cleanpod_utils as utils
+from cleanpod_utils import advice
+from harness import QUICK, call, module_of, parsed, settled
 
 
-def test_the_rightmost_column_that_applies_wins_and_a_flag_wins_over_all():
-    table = {
-        "kind": ("pixels", "discrete", "gpu", "gpu pixels"),
-        "num_envs": (1, 2, 3, 4),
-        "num_steps": (5, 6, 7, utils.AUTO),
-        "update_epochs": (8, 9),  # as a fork may add a row
-    }
+def test_a_preset_wins_over_the_table_and_a_flag_over_both():
+    table = {"kind": ("pixels", "discrete"), "num_envs": (1, 2), "num_steps": (5, 6), "update_epochs": (8, 9)}
+    presets = {"gpu": {"num_envs": 3, "num_steps": 7}, "gpu pixels": {"num_envs": 4}}
 
     def filled(kind, **flags):
-        args = utils.fill_defaults(ppo.Args(**flags), table, kind)
+        args = utils.fill_defaults(ppo.Args(**flags), kind, table, presets)
         return args.num_envs, args.num_steps, args.update_epochs
 
     assert filled("pixels") == (1, 5, 8) and filled("pixels", preset="gpu") == (4, 7, 8)
@@ -35,29 +28,32 @@ def test_the_rightmost_column_that_applies_wins_and_a_flag_wins_over_all():
     [("", 1e-3), ("--preset fast", 1e-6), ("--preset fast --adam-eps 0.001", 1e-3), ("--adam-eps 1", 1)],
 )
 def test_a_usual_default_gives_way_to_a_preset_but_the_same_value_as_a_flag_does_not(flags, wanted):
-    args = utils.start(utils.parse_flags(r2d2.Args, r2d2.DEFAULTS, flags.split()), r2d2.__file__)
-    assert utils.fill_defaults(args, r2d2.DEFAULTS, "pixels").adam_eps == wanted
+    args, _ = utils.start(parsed("r2d2", flags), r2d2.__file__)
+    assert utils.fill_defaults(args, "pixels", r2d2.DEFAULTS, r2d2.PRESETS).adam_eps == wanted
 
 
 @pytest.mark.parametrize("name", QUICK)
 def test_the_gpu_preset_is_larger_and_divides_among_four_devices(name):
-    script = importlib.import_module(name)
-    for kind in (
-        head for head in script.DEFAULTS["kind"] if head.split()[0] not in ("fast", "strong", "gpu")
-    ):
-        usual, gpu = (utils.fill_defaults(script.Args(preset=x), script.DEFAULTS, kind) for x in ("", "gpu"))
+    script = module_of(name)
+    _, env = settled(name, QUICK[name])
+    layout = "--learner-device-ids 0 1 2 3"
+    layout += " --actor-device-ids 0 --num-actor-threads 2" if name != "anakin_ppo" else ""
+    layout += " --sequence-stride 1" if name == "r2d2" else ""
+    for kind in script.DEFAULTS["kind"]:
+        usual, gpu = (
+            utils.fill_defaults(
+                parsed(name, f"{layout} --preset {preset}"), kind, script.DEFAULTS, script.PRESETS
+            )
+            for preset in ("textbook", "gpu")
+        )
         assert gpu.num_envs >= max(32, usual.num_envs)
-        if name != "anakin_ppo":
-            gpu.actor_device_ids, gpu.num_actor_threads = (0,), 2
-        gpu.learner_device_ids = (0, 1, 2, 3)
-        limits.require_even_shares(gpu)
+        script.check(gpu, env)
 
 
 @pytest.mark.parametrize(("preset", "hints"), [("textbook", 1), ("gpu", 0)])
 def test_a_run_on_a_gpu_is_told_of_the_preset(preset, hints, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    lines, spaces = [], SimpleNamespace(kind="pixels")
-    advice.describe(SimpleNamespace(args=ppo.Args(preset=preset), spaces=spaces, say=lines.append))
+    lines = advice.layout(ppo.Args(preset=preset, actor_device_ids=(0,), learner_device_ids=(0,)))
     assert sum("--preset gpu" in line for line in lines) == hints
 
 
@@ -71,7 +67,7 @@ def test_images_cross_to_the_devices_once_as_bytes(monkeypatch):
     def guarded_learn(mesh, args, network, state, rollout, *rest):
         args, rest = put((args, rest), jax.NamedSharding(mesh, jax.P()))
         with jax.transfer_guard("disallow"):
-            learned.append(rollout.obs)
+            learned.append(rollout.obs.image)
             return learn(mesh, args, network, state, rollout, *rest)
 
     monkeypatch.setattr(jax, "device_put", counting_put)

@@ -9,12 +9,12 @@ import gymnax
 import jax
 import numpy as np
 import pytest
+from cleanpod import anakin_ppo as ppo
 from numpy.testing import assert_allclose
 
-import anakin_ppo as ppo
+import cleanpod_utils as utils
 import harness
 import toy_jax_envs
-import utils
 from harness import assert_same_state, latest, series
 
 call = functools.partial(harness.call, "anakin_ppo")
@@ -26,30 +26,23 @@ def test_cartpole_is_solved_with_the_defaults():
     assert before < 50 and after >= 475
 
 
-def test_a_time_limit_is_not_taken_for_the_end():
-    limit = """--env-kwargs '{"max_steps_in_episode": 4}'"""
-    result = call(f"--env-id toy_jax_envs:Pension {limit} --gamma 0.9 --total-timesteps 6e4")
-    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
-    assert series(result.run_dir, "env/time")[-1][1] > 3.5
-
-
-def test_actions_are_learned_within_odd_bounds():
-    result = call("--env-id toy_jax_envs:Darts --total-timesteps 4e4")
-    assert_allclose(ppo.load_policy(result.run_dir, deterministic=True)([0]), [7, -2.5], atol=0.3)
-
-
-@pytest.mark.parametrize(("cls", "pay"), [(toy_jax_envs.Toy, 1), (toy_jax_envs.Doubled, 2)])
+@pytest.mark.parametrize(("cls", "pay"), [("Toy", 1), ("Doubled", 2)])
 def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cls, pay):
-    env = ppo.Env(cls, {"max_steps_in_episode": 3})
-    args = utils.fill_defaults(ppo.Args(num_steps=7, gamma=0.5), ppo.DEFAULTS, "discrete")
-    agent = jax.tree.map(lambda x: x[0], ppo.init_agents(args, env, np.array([1])))
+    limit = """--env-kwargs '{"max_steps_in_episode": 3}'"""
+    args, env = harness.settled(
+        "anakin_ppo", f"--env-id toy_jax_envs:{cls} {limit} --num-steps 7 --gamma 0.5"
+    )
+    args = utils.traced(args)
+    agent = jax.tree.map(lambda x: x[0], ppo.init_agents(args, env))
     network, policy = ppo.build_network(args, env.spaces), agent.learner.policy
     actor = jax.tree.map(lambda x: x[0], agent.actors)
     after, rollout, episodes = jax.jit(ppo.collect, static_argnums=(1, 2))(args, env, network, policy, actor)
-    assert rollout.obs[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert rollout.obs.vector[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert rollout.truncated.tolist() == [0, 0, 1, 0, 0, 1, 0] and not rollout.terminated.any()
     assert (rollout.return_so_far / pay).tolist() == [1, 1.5, 1.75, 1, 1.5, 1.75, 1]
-    assert_allclose(rollout.next_value, network.apply(policy.params, rollout.obs + 1)[1], atol=1e-5)
+    assert_allclose(
+        rollout.next_value, network.apply(policy.params, utils.Obs(rollout.obs.vector + 1))[1], atol=1e-5
+    )
     dist, value = network.apply(policy.params, rollout.obs)
     assert_allclose((rollout.value, rollout.log_prob), (value, dist.log_prob(rollout.action)), atol=1e-5)
     assert (episodes["episodes"], episodes["charts/episodic_return"]) == (2, 6 * pay)
@@ -58,14 +51,16 @@ def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cl
 
 def test_the_values_of_what_followed_are_those_of_every_final_observation():
     network, rng = ppo.ActorCritic(2, True, False, (8,), False), np.random.default_rng(0)
-    policy = ppo.Policy(network.init(jax.random.key(0), np.zeros((1, 3))), None)
+    policy = ppo.Policy(network.init(jax.random.key(0), utils.Obs(np.zeros((1, 3)))), None)
     final_obs, firsts = rng.normal(size=(2, 5, 12, 3))
     truncated = rng.random((5, 12)) < np.linspace(0, 1, 5)[:, None]  # from never to at every step
     obs = np.roll(np.where(truncated[..., None], firsts, final_obs), 1, axis=1)
     obs[:, 0] = firsts[:, 0]
-    both = jax.vmap(functools.partial(ppo.values, network, policy))(obs, final_obs, truncated)
+    both = jax.vmap(functools.partial(ppo.values, network, policy))(
+        utils.Obs(obs), utils.Obs(final_obs), truncated
+    )
     for ours, x in zip(both, (obs, final_obs)):
-        assert_allclose(ours.ravel(), network.apply(policy.params, x.reshape(-1, 3))[1], atol=1e-5)
+        assert_allclose(ours.ravel(), network.apply(policy.params, utils.Obs(x.reshape(-1, 3)))[1], atol=1e-5)
 
 
 def test_each_seed_is_the_single_run_with_that_seed():
@@ -79,8 +74,9 @@ def test_each_seed_is_the_single_run_with_that_seed():
     assert series("many", "eval/return_std")[-1][1] == pytest.approx(np.std(each))
     assert series("many", "seed3/charts/episodic_return")
     assert call("--evaluate many --eval-seed 3").eval_returns == each[2:]
-    picked, single = ppo.load_policy("many", seed=2), ppo.load_policy("one")
-    jax.tree.map(functools.partial(assert_allclose, atol=1e-4), picked.policy, single.policy)
+    obs = np.random.default_rng(0).normal(size=(50, 4))
+    first, second = (ppo.load_policy("many", deterministic=True, seed=seed)(obs) for seed in (None, 2))
+    assert (second == ppo.load_policy("one", deterministic=True)(obs)).all() and (first != second).any()
     with pytest.raises(utils.UsageError, match="no seed 4; give one from 1 to 3"):
         ppo.load_policy("many", seed=4)
 
@@ -99,7 +95,7 @@ def test_a_seed_that_diverges_is_reported_and_the_others_go_on(capsys):
 def test_many_seeds_start_on_two_cores():
     """Initialised in one vmap, the seeds' QR factorisations deadlocked a small pool of threads."""
     status, output = harness.shell("anakin_ppo", f"{SHORT} --num-seeds 16 --eval-episodes 0")
-    assert status == 0 and "16 seed(s)" in output
+    assert status == 0 and "finished at step" in output
 
 
 @pytest.mark.processes
@@ -115,18 +111,12 @@ def test_a_stopped_and_resumed_run_ends_bit_for_bit():
     assert_same_state("whole", "parts")
 
 
-def test_layouts_agree_to_rounding():
-    call(f"{SHORT} --total-timesteps 128 --run-dir one")
-    call(f"{SHORT} --total-timesteps 128 --learner-device-ids 0 1 2 3 --run-dir four")
-    assert_same_state("one", "four", 1e-4)
-
-
 def test_the_documented_search_compiles_once(monkeypatch):
     manual = (harness.ROOT / "docs/anakin_ppo.md").read_text()
     example = re.search(r"```python\n(.*?)```", manual, re.S)[1].replace("100_000", "1_000")
     traces, loss = [], ppo.ppo_loss
     monkeypatch.setattr(ppo, "ppo_loss", lambda *inputs: traces.append(1) or loss(*inputs))
-    exec(example.replace("cleanpod.", ""), scope := {})
+    exec(example, scope := {})
     assert len(traces) == 1 and len(os.listdir("runs")) == len(scope["scores"]) == 20
     assert len(set(scope["scores"].values())) > 10
 
@@ -143,24 +133,3 @@ def test_a_registered_env_keeps_the_arguments_of_its_factory():
 def test_other_observations_train(env_id):
     result = call(f"--env-id {env_id} --num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 0")
     assert result.steps == 64 and series(result.run_dir, "losses/entropy")[0][1] > 0.5
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--env-id Breakout-v5", "sebulba_ppo.py"),
-        ("--env-id ALE/Pong-v5", "sebulba_ppo.py"),
-        ("--env-id toy_envs:Toy", "sebulba_ppo.py"),
-        ("--env-id Breakout-minatar", "Did you mean Breakout-MinAtar"),
-        ("""--env-kwargs '{"colour": 1}'""", "colour"),
-        ("--learner-device-ids 0 1 2", "try 3 or 6"),
-        ("--num-seeds 0", "--num-seeds is 0"),
-        ("--num-seeds 1e8", "GB.*lower --num-seeds"),
-        ("--eval-seed 1", "add --evaluate"),
-        ("--env-id toy_jax_envs:Toy --capture-video", "cannot render"),
-    ],
-)
-def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
-    with pytest.raises(utils.UsageError, match=message):
-        call(flags)
-    assert not os.listdir()

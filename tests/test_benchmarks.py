@@ -1,21 +1,21 @@
 """The arithmetic of the benchmarks. Nothing here is timed."""
 
-import importlib
 import os
+import shlex
 from pathlib import Path
 
 import envpool
 import jax
 import numpy as np
 import pytest
+from cleanpod import sebulba_ppo
 
+import cleanpod_utils as utils
 import gpu
 import learning
 import race
-import sebulba_ppo
 import speed
-import utils
-from harness import QUICK, call
+from harness import QUICK, call, parsed
 
 
 def test_speed_leaves_out_the_warm_up_and_the_last_cycle():
@@ -32,7 +32,10 @@ def test_ratios_are_taken_within_each_round():
 
 
 def test_the_flops_of_a_limit_are_those_that_xla_counts():
-    network, x = sebulba_ppo.ActorCritic(3, True, False, (64, 64), True), np.ones((1000, 400), np.float32)
+    network, x = (
+        sebulba_ppo.ActorCritic(3, True, False, (64, 64), True),
+        utils.Obs(np.ones((1000, 400), np.float32)),
+    )
 
     def loss(params, x):
         dist, value = network.apply(params, x)
@@ -40,7 +43,7 @@ def test_the_flops_of_a_limit_are_those_that_xla_counts():
 
     params = jax.eval_shape(network.init, jax.random.key(0), x)
     acting, epoch = (jax.jit(f).lower(params, x).cost_analysis()["flops"] for f in (loss, jax.grad(loss)))
-    assert speed.mlp_ppo_flops(400, 3) == pytest.approx((acting + 4 * epoch) / len(x), rel=0.02)
+    assert speed.mlp_ppo_flops(400, 3) == pytest.approx((acting + 4 * epoch) / 1000, rel=0.02)
 
 
 def test_a_race_is_scored_over_its_last_steps():
@@ -92,6 +95,5 @@ def test_every_command_of_every_suite_parses():
     for suite in learning.SUITES.values():
         commands = list(learning.commands(suite, Path()))
         assert len({command[-2] for command in commands}) == len(commands)
-        for path, *flags in {(c[0], *c[6:-3]): c for c in commands}.values():  # but for the env and the seed
-            module = importlib.import_module(Path(path).stem)
-            assert utils.parse_flags(module.Args, module.DEFAULTS, flags).auto_resume
+        for path, *flags in {(c[0], *c[7:-3]): c for c in commands}.values():  # but for the env and the seed
+            assert parsed(Path(path).stem, shlex.join(flags)).auto_resume

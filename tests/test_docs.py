@@ -1,11 +1,9 @@
 """The manual's tables of defaults are those of the code."""
 
-import importlib
-
 import pytest
 
-from extras import flags
-from harness import QUICK, ROOT
+from cleanpod_utils.flags import spelled
+from harness import QUICK, ROOT, module_of
 
 
 def shown(value):
@@ -17,12 +15,18 @@ def shown(value):
 
 
 def table_of(script):
-    rows = dict(importlib.import_module(script).DEFAULTS)
-    heads = [
-        f"`{head}`" if head.split()[0] in ("fast", "strong", "gpu") else head for head in rows.pop("kind")
+    rows, presets = dict(module_of(script).DEFAULTS), module_of(script).PRESETS
+    kinds = rows.pop("kind")
+    for name in (name for preset in presets.values() for name in preset):
+        rows.setdefault(name, [getattr(module_of(script).Args, name)] * len(kinds))
+    lines = [
+        ["flag", *kinds, *(f"`{preset}`" for preset in presets)],
+        ["---"] * (1 + len(kinds) + len(presets)),
     ]
-    lines = [["flag", *heads], ["---"] * (1 + len(heads))]
-    lines += [[f"`{flags.flag(name)}`", *map(shown, row)] for name, row in rows.items()]
+    for name, row in rows.items():
+        lines.append(
+            [f"`{spelled(name)}`", *map(shown, [*row, *(preset.get(name) for preset in presets.values())])]
+        )
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -1,52 +1,50 @@
-"""`utils.HostEnvs` and `utils.EnvSpaces`: one contract over envpool and Gymnasium."""
+"""`utils.Envs` and `utils.Spaces`: one contract over envpool and Gymnasium."""
 
-import contextlib
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import envpool
 import numpy as np
 import pytest
+from cleanpod.sebulba_ppo import ATARI, Args
 
+import cleanpod_utils as utils
+import harness
 import toy_envs
-import utils
-from extras.jax_envs import deferred
-from extras.spaces import Spaces
-from sebulba_ppo import ATARI, Args
+from cleanpod_utils.files import to_json
 
 
 def make(env_id, seeds=(1, 2), **flags):
-    args = Args(env_id=env_id, **flags)
-    utils.inspect_env(args, ATARI)
-    return contextlib.closing(utils.open_envs(args, seeds))
+    _, env = utils.find_env(Args(env_id=env_id, **flags), None, ATARI)
+    return env.for_training(seeds)
 
 
 def test_a_step_gives_the_final_observation_and_the_next_first_one():
     with make("toy_envs:Toy-v0") as envs:
-        envs.reset()
         steps = [envs.step(np.zeros((2, 1))) for _ in range(9)]
-    assert [s.final_obs[0, 0] for s in steps] == [1, 2, 3, 4, 5, 6, 7, 1, 2]
-    assert [s.obs[0, 0] for s in steps] == [1, 2, 3, 4, 5, 6, 0, 1, 2]
+    assert [s.final_obs.vector[0, 0] for s in steps] == [1, 2, 3, 4, 5, 6, 7, 1, 2]
+    assert [s.obs.vector[0, 0] for s in steps] == [1, 2, 3, 4, 5, 6, 0, 1, 2]
     assert [s.truncated[0] for s in steps] == [False] * 6 + [True, False, False]
-    assert envs.episodes == [{"charts/episodic_return": 7, "charts/episodic_length": 7, "env/age": 7}] * 2
+    assert (
+        envs.episodes.ended == [{"charts/episodic_return": 7, "charts/episodic_length": 7, "env/age": 7}] * 2
+    )
 
 
 def test_envpool_matches_its_public_step_without_the_filler():
     pool = envpool.make("CartPole-v1", "gymnasium", num_envs=1, seed=[5], max_episode_steps=15)
     ends = set()
     with make("CartPole-v1", [9, 5], env_kwargs={"max_episode_steps": 15}) as envs:
-        assert (envs.reset()[1] == pool.reset()[0]).all()
+        assert (envs.obs.vector[1] == pool.reset()[0]).all()
         for actions in np.random.default_rng(0).integers(2, size=(300, 2, 1)):
             step = envs.step(actions)
             obs, reward, terminated, truncated, _ = pool.step(actions[1])
-            assert (step.final_obs[1] == obs).all() and step.reward[1] == reward == 1
+            assert (step.final_obs.vector[1] == obs).all() and step.reward[1] == reward == 1
             assert (step.terminated[1], step.truncated[1]) == (terminated, truncated)
             if terminated or truncated:
                 ends.add(bool(truncated[0]))
                 obs = pool.step(actions[1])[0]
-            assert (step.obs[1] == obs).all()
+            assert (step.obs.vector[1] == obs).all()
     assert ends == {True, False}
 
 
@@ -58,7 +56,6 @@ def test_atari_returns_are_whole_games_unclipped(limit):
     pool.reset()
     games, score, clipped, lives_lost = [], 0, 0, 0
     with make("SpaceInvaders-v5", [3], env_kwargs=options) as envs:
-        envs.reset()
         while len(games) < 2:
             clipped += envs.step(np.ones((1, 1))).reward[0]
             _, _, terminated, truncated, info = pool.step(np.ones(1, int))
@@ -68,7 +65,7 @@ def test_atari_returns_are_whole_games_unclipped(limit):
             if terminated or truncated:
                 lives_lost += terminated[0]
                 pool.step(np.ones(1, int))
-    assert [episode["charts/episodic_return"] for episode in envs.episodes] == games
+    assert [episode["charts/episodic_return"] for episode in envs.episodes.ended] == games
     assert sum(games) >= 5 * clipped > 0
     assert limit == 300 or lives_lost == 6
 
@@ -86,14 +83,14 @@ def test_seeds_are_not_shared_between_runs_envs_purposes_or_restarts():
 
 def spaces_of(name):
     env = toy_envs.Shaped(name)
-    spaces = utils.EnvSpaces.of(env.observation_space, env.action_space)
-    return Spaces(**json.loads(utils.to_json(asdict(spaces))))  # as a saved run has it
+    spaces = harness.spaces_of(env.observation_space, env.action_space)
+    return utils.Spaces(**json.loads(to_json(asdict(spaces))))  # as a saved run has it
 
 
 def test_categories_become_one_hot():
     raw = {"a": [0.5, -0.5], "b": (2, [1, 0], [1, 0])}
-    assert spaces_of("dict").observe(raw).tolist() == [[0.5, -0.5, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0]]
-    assert spaces_of("discrete").observe(-1).tolist() == [[1, 0, 0, 0]]
+    assert spaces_of("dict").observe(raw).vector.tolist() == [[0.5, -0.5, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0]]
+    assert spaces_of("discrete").observe(-1).vector.tolist() == [[1, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(
@@ -109,12 +106,12 @@ def test_images_become_uint8_with_channels_first(name, spot, shape, moved):
     space = toy_envs.OBSERVATIONS[name]
     raw = space.low.copy()
     raw[spot] = space.high[spot]
-    (image,) = spaces_of(name).observe(raw)
+    (image,) = spaces_of(name).observe(raw).image
     assert (image.shape, image.dtype, image[moved], image.sum()) == (shape, np.uint8, 255, 255)
 
 
 def test_actions_span_the_envs_bounds():
-    spaces = utils.EnvSpaces.of(toy_envs.Darts.observation_space, toy_envs.Darts.action_space)
+    spaces = harness.spaces_of(toy_envs.Darts.observation_space, toy_envs.Darts.action_space)
     assert spaces.env_actions(np.float32([[0, 0], [0.5, -1], [9, 9]])).tolist() == [
         [6, -2],
         [8, -3],
@@ -122,32 +119,14 @@ def test_actions_span_the_envs_bounds():
     ]
 
 
-def test_a_deferred_module_is_imported_at_its_first_use(monkeypatch, capsys):
-    Path("slow_module.py").write_text("print('imported'); colour = 3")
-    monkeypatch.syspath_prepend(".")
-    with deferred("slow_module"):
-        import slow_module
-    assert "slow_module" not in sys.modules and not capsys.readouterr().out
-    assert slow_module.colour == 3 and capsys.readouterr().out == "imported\n"
-    with deferred("slow_module"):  # one that is there already stays
-        assert sys.modules["slow_module"].colour == 3
-    assert sys.modules.pop("slow_module") is not slow_module and not capsys.readouterr().out
-
-
 @pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
 def test_a_wrapper_with_statistics_of_its_own_gets_a_warning(wrapper, capsys):
     code = f"import gymnasium as gym\ndef make(): return gym.wrappers.{wrapper}(gym.make('CartPole-v1'))"
     Path(f"with_{wrapper}.py").write_text(code)
-    utils.inspect_env(Args(env_id="CartPole-v1", env_backend="gymnasium"), ATARI)
+    make("CartPole-v1", env_backend="gymnasium")
     assert not capsys.readouterr().err
-    utils.inspect_env(Args(env_id=f"with_{wrapper}:make"), ATARI)
+    make(f"with_{wrapper}:make")
     assert capsys.readouterr().err.startswith(f"warning: {wrapper}")
-
-
-def test_a_clash_with_the_users_own_utils_is_explained():
-    Path("clashing.py").write_text("from utils import helper")
-    with pytest.raises(utils.UsageError, match="rename yours"):
-        make("clashing:make")
 
 
 def test_a_simulator_that_envpool_cannot_load_is_a_usage_error(monkeypatch):
@@ -157,8 +136,3 @@ def test_a_simulator_that_envpool_cannot_load_is_a_usage_error(monkeypatch):
     monkeypatch.setattr(envpool, "make_spec", make_spec)
     with pytest.raises(utils.UsageError, match="libQt5Gui"):
         make("CartPole-v1")
-
-
-def test_an_option_of_gymnasiums_namesake_points_to_that_backend():
-    with pytest.raises(utils.UsageError, match="--env-backend gymnasium"):
-        make("CartPole-v1", env_kwargs={"sutton_barto_reward": True})

@@ -8,8 +8,9 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
-import utils
-from harness import QUICK, call, series
+import cleanpod_utils as utils
+from cleanpod_utils import evaluation
+from harness import QUICK, call, series, settled
 
 ENVS = {"anakin_ppo": "toy_jax_envs:Pension", "sebulba_ippo": "toy_teams:Differ-v0"}
 
@@ -63,3 +64,14 @@ def test_a_file_that_cannot_be_written_is_refused_before_any_episode(flags, mess
     with pytest.raises(utils.UsageError, match=message):
         call("sebulba_ppo", flags)
     assert Path("mine.csv").read_text() == "mine"
+
+
+def test_a_lost_life_clears_the_memory_in_evaluation_as_in_training():
+    def fire(memory, obs, reward, noise):
+        cleared.append(memory[0] == 0)
+        return memory + 1, np.ones((1, 1))
+
+    cleared = []
+    args, env = settled("sebulba_ppo", "--eval-episodes 1")
+    evaluation.evaluate(args, env, utils.Player(fire, lambda rngs: 0, True, memory=np.zeros(1)), Path(), 0)
+    assert sum(cleared) == 5 < len(cleared) / 10  # Breakout's lives

@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
-from extras import saved
+from cleanpod_utils import checkpoints
 from harness import (
     QUICK,
     assert_one_curve,
@@ -38,7 +38,7 @@ def test_the_run_folder(script, start):
     flags = json.loads(Path("run/args.json").read_text())
     assert flags["total_timesteps"] == 1000 and flags["learning_rate"] > 0 and flags["exp_name"] == script
     best = [0, 512, 1024][np.argmax(result.eval_returns)]
-    assert set(saved.checkpoint_files(Path("run"))) == {768, 896, 1024, best}
+    assert set(checkpoints.checkpoint_files(Path("run"))) == {768, 896, 1024, best}
     assert call(script, "--evaluate run --best").eval_returns == [max(result.eval_returns)]
     assert "_hparams_/session_start_info" in EventAccumulator("run").Reload().summary_metadata
     assert_one_curve("run")
@@ -83,7 +83,7 @@ def test_the_documented_policy_loop_runs_without_the_simulator(script, start, mo
     ]
     monkeypatch.setitem(sys.modules, "envpool", None)
     monkeypatch.setitem(sys.modules, "gymnax", None)
-    exec(example.replace("cleanpod.", "").replace("sebulba_ppo", script), scope := {})
+    exec(example.replace("sebulba_ppo", script), scope := {})
     assert scope["score"] in (0, 1) if team else 8 <= scope["score"] <= 500
 
 

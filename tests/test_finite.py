@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from extras import saved
+from cleanpod_utils import checkpoints
 from harness import QUICK, call, latest, steps_of
 
 PPO = f"{QUICK['sebulba_ppo']} --run-dir run"
@@ -43,7 +43,7 @@ def test_a_saved_evaluation_that_is_nan_is_never_the_best():
         return arrays | {"meta": json.dumps(meta | {"evaluations": [[0, np.nan], [1024, 9]]}).encode()}
 
     call("sebulba_ppo", PPO)
-    rewrite(saved.checkpoint_files(Path("run"))[1024], spoil)
+    rewrite(checkpoints.checkpoint_files(Path("run"))[1024], spoil)
     assert call("sebulba_ppo", "--evaluate run --best").steps == 1024
     assert call("sebulba_ppo", "--resume run --total-timesteps 1100 --patience 1").steps == 1152
 
@@ -51,7 +51,8 @@ def test_a_saved_evaluation_that_is_nan_is_never_the_best():
 def test_a_resume_falls_back_past_a_state_that_is_not_finite_whose_policy_still_plays(capsys):
     call("sebulba_ppo", f"{PPO} --checkpoint-every 256")
     rewrite(
-        saved.checkpoint_files(Path("run"))[1024], lambda x: x | {"return_moments/var": np.float32("inf")}
+        checkpoints.checkpoint_files(Path("run"))[1024],
+        lambda x: x | {"return_moments/var": np.float32("inf")},
     )
     assert call("sebulba_ppo", "--evaluate run").steps == 1024
     call("sebulba_ppo", "--resume run")
@@ -61,10 +62,10 @@ def test_a_resume_falls_back_past_a_state_that_is_not_finite_whose_policy_still_
 
 def test_a_saved_replay_that_is_not_finite_is_refilled(capsys):
     def spoil(pieces):
-        pieces["steps/0"]["reward"][3] = np.nan
+        pieces["steps/reward/0"][3] = np.nan
         return pieces
 
     call("sac", f"{QUICK['sac']} --save-replay --run-dir run")
     rewrite("run/replay.npz", spoil)
     assert call("sac", "--resume run --total-timesteps 1280").steps == 1280
-    assert "its reward is not finite" in capsys.readouterr().err
+    assert "its steps/reward is not finite" in capsys.readouterr().err

@@ -1,25 +1,21 @@
 """What a user does with a copy of a script."""
 
 import dataclasses
-import json
 import os
 import pty
-import shutil
 from pathlib import Path
 from typing import Annotated
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 import tyro
-from jax import lax
+from cleanpod import sebulba_ppo
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
-import sebulba_ppo
-import utils
-from harness import QUICK, ROOT, call, latest, series
+from harness import QUICK, ROOT, call, latest, module_of, series
 
 ONE_CYCLE = "--num-envs 4 --num-steps 32 --total-timesteps 128 --eval-episodes 2"
 
@@ -71,56 +67,63 @@ def test_the_documented_bonus_falls_as_states_grow_familiar_and_survives_a_resum
     assert max(last, resumed) < first / 2
 
 
-ALONE = """import runpy, sys
-sys.modules["cleanpod"] = None
-sys.argv, sys.path[0] = sys.argv[1:], ""
-runpy.run_path(sys.argv[0], run_name="__main__")"""
+def test_the_documented_v_trace_equals_the_papers_sum_and_learns_under_a_lag(monkeypatch):
+    script = documented_fork("Another algorithm: V-trace", "impala", monkeypatch)
+    rng = np.random.default_rng(0)
+    reward, value, next_value, log_ratio = rng.normal(size=(4, 9, 5))
+    terminated, truncated = rng.random((2, 9, 5)) < 0.15
+    rho = np.minimum(1, np.exp(log_ratio))
+    next_value *= ~terminated
+    target = value.copy()
+    for t, b in np.ndindex(9, 5):
+        for k in range(t, 9):
+            delta = rho[k, b] * (reward[k, b] + 0.9 * next_value[k, b] - value[k, b])
+            target[t, b] += 0.9 ** (k - t) * np.prod(0.8 * rho[t:k, b]) * delta
+            if terminated[k, b] or truncated[k, b]:
+                break
+    onward = np.vstack([target[1:] - value[1:], np.zeros(5)]) * ~(terminated | truncated)
+    rollout = module_of(script).Rollout(
+        None, None, None, value, next_value, reward, terminated, truncated, None
+    )
+    got = module_of(script).v_trace(rollout, log_ratio, 0.9, 0.8)
+    assert_allclose(got, (rho * (reward + 0.9 * (next_value + onward) - value), target), atol=1e-5)
+
+    (command,) = (x for x in harness.examples("forking.md", "bash") if "impala.py" in x)
+    flags = command.replace("\\\n", " ").split("impala.py")[1]
+    before, *_, after = call(script, f"{flags} --eval-every 1e4 --target-return 300").eval_returns
+    assert before < 50 and after >= 300
 
 
-def run_alone(script, flags, adapter="", **options):
-    shutil.copy(ROOT / f"algos/{script}.py", "my_idea.py")
-    shutil.copy(utils.__file__, "utils.py")
-    for name in adapter.split():
-        Path("extras").mkdir(exist_ok=True)
-        shutil.copy(ROOT / f"algos/extras/{name}.py", "extras")
-    Path("alone.py").write_text(ALONE)
-    return harness.shell(Path("alone.py"), f"my_idea.py {flags}", **options)
+USERS_ENV = """import gymnasium as gym
+from utils import GAME
+import toy_jax_envs, toy_teams
+def make(): return gym.make(GAME)
+def make_in_jax(): return toy_jax_envs.Toy()
+def make_team(): return toy_teams.TwoPoles()"""
 
 
-@pytest.mark.parametrize(
-    ("script", "flags", "adapter"),
-    [
-        (
-            "sebulba_ppo",
-            "--env-id Breakout-v5 --num-envs 2 --num-steps 8 --total-timesteps 16 --eval-episodes 1",
-            "",
-        ),
-        ("sac", f"{QUICK['sac']} --env-id HalfCheetah-v5 --total-timesteps 256 --eval-max-steps 9", ""),
-        ("r2d2", f"{QUICK['r2d2']} --env-backend gymnasium", ""),
-        ("anakin_ppo", QUICK["anakin_ppo"], "__init__ jax_envs env_ids"),
-        (
-            "sebulba_ippo",
-            QUICK["sebulba_ippo"],
-            "__init__ teams team_spaces host_envs env_ids spaces observations action_parts episodes",
-        ),
-    ],
-)
-def test_a_script_and_utils_alone_train_log_evaluate_and_save(script, flags, adapter):
+@pytest.mark.parametrize("script", QUICK)
+def test_a_lone_copy_trains_beside_a_utils_of_the_users_and_with_any_new_flag(script):
+    Path("project").mkdir()
+    Path("project/utils.py").write_text("GAME = 'CartPole-v1'")
+    Path("project/my_env.py").write_text(USERS_ENV)
+    added = "".join(
+        f"    {name}: int = 1\n" for name in ("buffer_size", "burn_in", "num_seeds", "cell", "cross_q")
+    )
+    source = (ROOT / f"algos/{script}.py").read_text()
+    Path("project/mine.py").write_text(
+        source.replace("    env_id: str", f"{added}    env_id: str") if script == "sebulba_ppo" else source
+    )
+    make = {"anakin_ppo": "make_in_jax", "sebulba_ippo": "make_team"}.get(script, "make")
     screen, terminal = pty.openpty()
-    status, _ = run_alone(script, flags, adapter, stdout=terminal)
+    status, _ = harness.shell(
+        Path("mine.py"), f"{QUICK[script]} --env-id my_env:{make}", stdout=terminal, cwd="project"
+    )
     shown = os.read(screen, 10_000).decode()
     os.close(screen), os.close(terminal)
     assert status == 0 and "100%|" in shown and "steps/s" in shown, shown
-    (folder,) = Path("runs").glob("*__my_idea__1__*")
-    (step, score), state = series(folder, "eval/return")[-1], latest(folder)
-    assert series(folder, "losses/policy_norm")[-1][0] == step == state.meta["step"]
-    (folder / "run.json").write_text(json.dumps({"format": utils.FORMAT, "script": script}))
-    assert call(script, f"--evaluate {folder}").eval_returns == [pytest.approx(score, rel=1e-4)]
-
-
-def test_alone_a_flag_that_needs_extras_says_how_to_get_them():
-    status, output = run_alone("sac", "--resume run")
-    assert status == 2 and output.startswith("error: this needs extras/")
+    (folder,) = Path("project/runs").glob("*__mine__1__*")
+    assert series(folder, "losses/policy_norm")[-1][0] == latest(folder).step == 1024
 
 
 @dataclasses.dataclass
@@ -129,7 +132,6 @@ class Shape:
     depth: int = 1
 
 
-@utils.pytree
 @dataclasses.dataclass
 class Mine(sebulba_ppo.Args):
     shape: Shape = dataclasses.field(default_factory=Shape)
@@ -140,7 +142,7 @@ class Mine(sebulba_ppo.Args):
 
 def test_nested_flags_and_aliases_reach_the_run_and_its_resume():
     def run(flags):
-        result = sebulba_ppo.main(utils.parse_flags(Mine, sebulba_ppo.DEFAULTS, flags.split()))
+        result = sebulba_ppo.main(utils.parse_flags(Mine, flags.split(), sebulba_ppo.DEFAULTS, {}))
         args = latest(result.run_dir).args(Mine)
         return args.shape, args.bonus, args.eval_every
 
@@ -153,12 +155,12 @@ def test_nested_flags_and_aliases_reach_the_run_and_its_resume():
 
 
 def test_in_compiled_code_a_flag_has_its_value_or_raises():
-    args = utils.fill_defaults(sebulba_ppo.Args(seed=7, run_dir="here"), sebulba_ppo.DEFAULTS, "pixels")
+    args = utils.fill_defaults(sebulba_ppo.Args(seed=7, run_dir="here"), "pixels", sebulba_ppo.DEFAULTS, {})
     raised = set()
 
     @jax.jit
     def read(inside):
-        inside, traced = dataclasses.replace(inside, vf_coef=0.5), {}
+        traced = {}
         for name, value in vars(args).items():
             try:
                 if isinstance(seen := getattr(inside, name), jax.Array):
@@ -169,56 +171,6 @@ def test_in_compiled_code_a_flag_has_its_value_or_raises():
                 raised.add(name)
         return traced
 
-    traced = read(args)
+    traced = read(utils.traced(args))
     assert traced == pytest.approx({name: getattr(args, name) for name in traced}) and traced["seed"] == 7
     assert {"run_dir", "patience"} <= raised and not {"policy_lag", "env_id"} & raised
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"kernel_size": (4, 3), "strides": (2, 1), "padding": "VALID"},
-        {
-            "kernel_size": (3, 3),
-            "strides": 2,
-            "padding": "SAME",
-            "kernel_dilation": 2,
-            "feature_group_count": 2,
-        },
-        {"kernel_size": (4, 4), "strides": 2, "padding": "VALID"},
-        {"kernel_size": (3, 2), "strides": 2, "padding": "SAME"},
-        {"kernel_size": (1, 5), "strides": 3, "padding": [(2, 0), (1, 3)]},
-        {"kernel_size": (3,), "padding": [(2, 0)]},
-    ],
-)
-def test_flaxs_layers_have_their_plain_gradients_in_the_fast_layouts(options):
-    """Against differences: each loss is linear in the kernel, and in the input."""
-    rng, conv, dense = (
-        np.random.default_rng(0),
-        nn.Conv(4, use_bias=False, **options),
-        nn.Dense(3, use_bias=False),
-    )
-    for layer, shape in [(conv, (2, 7, 6, 2)), (dense, (5, 2)), (dense, (5, 7)), (dense, (2**15, 2))]:
-        x = np.float32(rng.normal(size=shape))
-        y, params = layer.init_with_output(jax.random.key(0), x)
-        weight, (other_params, other_x) = rng.normal(size=y.shape), jax.tree.map(np.cos, (params, x))
-
-        def loss(params, x, layer=layer, weight=weight):
-            return (layer.apply(params, x) * weight).sum()
-
-        for_params, for_x = jax.jit(jax.grad(loss, (0, 1)))(params, x)
-        assert_allclose(np.vdot(for_x, other_x), loss(params, other_x), 1e-3, 1e-3)
-        assert_allclose(
-            np.vdot(*jax.tree.leaves((for_params, other_params))), loss(other_params, x), atol=1e-3
-        )
-
-
-def test_every_convolution_of_a_gradient_inside_scan_has_the_fast_layout():
-    layer, x = nn.Conv(4, (3, 3), 2), np.ones((2, 9, 9, 2), np.float32)
-    gradient = jax.grad(lambda params, x: (layer.apply(params, x) ** 2).sum(), (0, 1))
-    program = jax.jit(lambda params, xs: lax.map(lambda x: gradient(params, x), xs))
-    text = program.lower(layer.init(jax.random.key(0), x), np.stack([x, x])).compile().as_text()
-    layouts = [
-        line.split("dim_labels=")[1].split(",")[0] for line in text.splitlines() if " convolution(" in line
-    ]
-    assert layouts == ["b01f_01io->b01f"] * 3

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import cleanpod_utils as utils
 import harness
-import utils
 from harness import QUICK, assert_one_curve, contents, series, steps_of
 
 call = functools.partial(harness.call, "sebulba_ppo")
@@ -84,7 +84,7 @@ def test_a_folder_without_its_checkpoints_is_refused_untouched(flags, kept):
 def test_a_run_that_died_before_its_first_checkpoint_restarts(monkeypatch):
     flags = """--env-id toy_envs:Faulty-v0 --env-kwargs '{"fault": "raise"}' --eval-episodes 0"""
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(utils.LiveRun, "save", lambda _: None)  # as under kill -9
+        patch.setattr(utils.Run, "save", lambda _: None)  # as under kill -9
         call(f"{SHORT} {flags}")
     assert steps_of("run") == [128, 256, 384]
     assert call("--resume run --total-timesteps 256").steps == 256

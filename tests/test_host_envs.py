@@ -1,22 +1,19 @@
 """Envs as users bring them: pasted ids, vector envs, workers, recorders and old habits."""
 
-import contextlib
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cleanpod.sebulba_ppo import ATARI, Args
 
-import sac
+import cleanpod_utils as utils
 import toy_spaces
-import utils
 from harness import SHORT, assert_same_state, call, examples, series
-from sebulba_ppo import ATARI, Args
 
 
-def opened(script=Args, seeds=(1, 2), **flags):
-    utils.inspect_env(args := script(**flags), ATARI)
-    return contextlib.closing(utils.open_envs(args, seeds))
+def opened(seeds=(1, 2), **flags):
+    _, env = utils.find_env(Args(**flags), None, ATARI)
+    return env.for_training(seeds)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +25,7 @@ def opened(script=Args, seeds=(1, 2), **flags):
     ],
 )
 def test_a_pasted_id_is_envpools_task_with_the_settings_that_it_implies(pasted, task, sticky, capsys):
-    utils.inspect_env(args := Args(env_id=pasted), ATARI)
+    args, _ = utils.find_env(Args(env_id=pasted), None, ATARI)
     assert (args.env_id, args.env_kwargs.get("repeat_action_probability")) == (task, sticky)
     assert f"{pasted} is envpool's {task}" in capsys.readouterr().out
 
@@ -40,11 +37,9 @@ def test_a_pasted_id_is_envpools_task_with_the_settings_that_it_implies(pasted, 
 def test_a_vector_env_gives_the_steps_of_its_single_envs(mode, env):
     def play(env_id, options):
         with opened(env_id=env_id, env_kwargs=options) as envs:
-            obs, steps = envs.reset(), []
-            for _ in range(16):
-                steps.append(envs.step(envs.spaces.any_legal(obs)))
-                obs = steps[-1].obs
-            return steps, envs.episodes
+            rng = np.random.default_rng(0)
+            steps = [envs.step(envs.spaces.random_actions(envs.obs, rng)) for _ in range(16)]
+            return steps, envs.episodes.ended
 
     options = {key: x for key, x in env.items() if key != "name"}
     single = play(f"toy_spaces:{env['name']}", options)
@@ -64,9 +59,13 @@ def test_vector_envs_and_workers_give_the_checkpoint_of_plain_envs():
 def test_the_documented_vector_env_plays_atari():
     Path("ale_games.py").write_text(*examples("envs.md", "python"))
     with opened(env_id="ale_games:make_envs", env_kwargs={"max_num_frames_per_episode": 200}) as envs:
-        assert envs.reset().shape == (2, 4, 84, 84)
+        assert envs.obs.image.shape == (2, 4, 84, 84)
         ends = [s for s in (envs.step(np.ones((2, 1))) for _ in range(60)) if s.truncated[0]]
-    assert len(ends) == 1 and (ends[0].obs[0] != ends[0].final_obs[0]).any() and len(envs.episodes) == 2
+    assert (
+        len(ends) == 1
+        and (ends[0].obs.image[0] != ends[0].final_obs.image[0]).any()
+        and len(envs.episodes.ended) == 2
+    )
 
 
 def test_a_recorded_score_counts_and_not_the_clipped_one():
@@ -89,24 +88,6 @@ def test_evaluation_has_its_own_options_and_a_bound_on_its_envs(monkeypatch):
 
 
 def test_a_nan_that_comes_with_a_termination_is_not_stored():
-    with opened(sac.Args, env_id="toy_spaces:Rough", env_kwargs={"fault": "nan"}) as envs:
-        envs.reset()
+    with opened(env_id="toy_spaces:Rough", env_kwargs={"fault": "nan"}) as envs:
         steps = [envs.step(np.zeros((2, 1))) for _ in range(7)]
-    assert steps[-1].terminated.all() and np.isfinite(steps[-1].final_obs).all()
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("""toy_spaces:Rough --env-kwargs '{"fault": "no seed"}'""", "'seed'.*Gymnasium's API, not Gym's"),
-        ("""toy_spaces:Rough --env-kwargs '{"fault": "four values"}'""", "Gymnasium's API, not Gym's"),
-        ("""toy_spaces:Rough --env-kwargs '{"fault": "no info"}'""", "gave None as info"),
-        ("""toy_spaces:Level --env-kwargs '{"most": 1}'""", "licence is in use.*--eval-episodes 0"),
-        ("toy_spaces:wrapped_envs", 'autoreset_mode="SameStep"'),
-        ("""Pong-v5 --env-kwargs '{"noop_max": 0}'""", "give 1, for none"),
-    ],
-)
-def test_an_env_that_cannot_be_served_is_refused_before_a_folder_is_made(flags, message):
-    with pytest.raises(utils.UsageError, match=message):
-        call("sebulba_ppo", f"--env-id {flags}")
-    assert not os.listdir()
+    assert steps[-1].terminated.all() and np.isfinite(steps[-1].final_obs.vector).all()

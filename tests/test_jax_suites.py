@@ -3,11 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from cleanpod import anakin_ppo
 from numpy.testing import assert_allclose
 
-import anakin_ppo
-import utils
-from extras.jax_envs import open_env
+import cleanpod_utils as utils
 from harness import QUICK, call
 
 KEY = jax.random.PRNGKey(0)
@@ -15,14 +14,14 @@ KEY = jax.random.PRNGKey(0)
 
 def adapted(env_id, actions, **options):
     """The first observation, and the steps up to the episode's end."""
-    env = open_env(anakin_ppo.Args(env_id=env_id, env_kwargs=options))
+    _, env = utils.find_jax_env(anakin_ppo.Args(env_id=env_id, env_kwargs=options), None)
     (obs, state), step, steps = jax.jit(env.reset)(KEY), jax.jit(env.step), []
     first = obs, state
     for action in actions:
         state, outcome, _ = step(KEY, state, action, first)
         steps.append(jax.device_get(outcome))
         if outcome.terminated or outcome.truncated:
-            assert (outcome.obs == obs).all()
+            assert (outcome.obs.vector == obs.vector).all()
             return obs, steps
     raise AssertionError("the episode did not end")
 
@@ -36,7 +35,8 @@ def test_jumanji(moves, is_limit):
     for move, step in zip(moves, steps):
         state, timestep = own_step(state, move)
         grid, count, mask = timestep.observation
-        assert_allclose(step.final_obs, np.hstack([grid.ravel(), count, mask]))
+        assert_allclose(step.final_obs.vector, np.hstack([grid.ravel(), count]))
+        assert timestep.last() or (step.final_obs.mask == mask).all()
         assert step.reward == timestep.reward and (step.terminated | step.truncated) == timestep.last()
     assert (step.truncated, step.terminated, len(steps) == 14) == (is_limit, not is_limit, is_limit)
 
@@ -48,7 +48,7 @@ def test_playground():
     state, own_step = jax.jit(own.reset)(KEY), jax.jit(own.step)
     for step in steps:
         state = own_step(state, np.array([0.5]))
-        assert_allclose([*step.final_obs, step.reward], [*state.obs, state.reward], atol=1e-5)
+        assert_allclose([*step.final_obs.vector, step.reward], [*state.obs, state.reward], atol=1e-5)
     assert len(steps) == 5 and step.truncated and not step.terminated
 
 
@@ -62,7 +62,7 @@ def test_craftax(limit):
     _, state = own.reset(KEY, params)
     for step in steps:
         obs, state, reward, done, _ = own.step(KEY, state, 0, params)
-        assert_allclose([*step.final_obs, step.reward], [*obs, reward], atol=1e-5)
+        assert_allclose([*step.final_obs.vector, step.reward], [*obs, reward], atol=1e-5)
         assert (step.terminated | step.truncated) == done
     assert (step.truncated, step.terminated) == (limit == 5, limit != 5)
 

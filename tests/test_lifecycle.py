@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from cleanpod import sebulba_ppo
 
+import cleanpod_utils as utils
 import harness
-import sebulba_ppo
-import utils
-from extras import full_run, saved
+from cleanpod_utils import checkpoints, folders, limits
 from harness import CYCLE, QUICK, assert_one_curve, contents, latest
 
 call, shell = (functools.partial(f, "sebulba_ppo") for f in (harness.call, harness.shell))
@@ -51,13 +51,13 @@ def test_a_full_disk_is_reported_and_the_run_resumes():
 
 
 def test_a_failure_while_logging_saves_the_state_under_its_own_step(monkeypatch):
-    def record(run, step, scalars, record=utils.LiveRun.record):
+    def record(run, step, scalars, record=utils.Run.log):
         record(run, step, scalars)
         if step == 3 * CYCLE:
             raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(utils.LiveRun, "record", record)
+        patch.setattr(utils.Run, "log", record)
         start()
     assert latest("run").meta["step"] == 2 * CYCLE
     call("--resume run")
@@ -66,7 +66,7 @@ def test_a_failure_while_logging_saves_the_state_under_its_own_step(monkeypatch)
 
 def test_counts_may_be_floats_in_python_too():
     module = sebulba_ppo
-    args = utils.parse_flags(module.Args, module.DEFAULTS, SHORT.split())
+    args = harness.parsed("sebulba_ppo", SHORT)
     assert module.main(dataclasses.replace(args, num_envs=4.0, total_timesteps=1e2)).steps == CYCLE
     with pytest.raises(utils.UsageError, match="--num-envs is 4.5; give a whole number"):
         module.main(dataclasses.replace(args, num_envs=4.5))
@@ -75,7 +75,7 @@ def test_counts_may_be_floats_in_python_too():
 @pytest.mark.parametrize("damage", ["cut short", "one byte"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(capsys, damage):
     start("--checkpoint-every 256")
-    newest = saved.checkpoint_files(Path("run"))[1024]
+    newest = checkpoints.checkpoint_files(Path("run"))[1024]
     data = bytearray(newest.read_bytes())
     data[data.index(max(latest("run").arrays.values(), key=np.size).tobytes())] ^= 0xFF
     newest.write_bytes(data[:1000] if damage == "cut short" else data)
@@ -152,7 +152,7 @@ def test_wandb_keeps_its_run_over_a_resume():
 
 def test_a_sweep_leaks_nothing():
     module, process = sebulba_ppo, psutil.Process()
-    args = utils.parse_flags(module.Args, module.DEFAULTS, SHORT.split())
+    args = harness.parsed("sebulba_ppo", SHORT)
 
     def trial(number):
         rate = np.float64(1e-3) / (1 + number)
@@ -164,15 +164,15 @@ def test_a_sweep_leaks_nothing():
         return handlers, threading.active_count(), process.num_fds()
 
     with ThreadPoolExecutor(1) as pool:
-        folders = [pool.submit(trial, 0).result(), trial(1)]
+        made = [pool.submit(trial, 0).result(), trial(1)]
     before, threads, memory = usage(), process.num_threads(), process.memory_info().rss
-    folders += [trial(number) for number in range(2, 12)]
-    assert len(set(folders)) == 12 and usage() == before and process.num_threads() <= threads + 2
+    made += [trial(number) for number in range(2, 12)]
+    assert len(set(made)) == 12 and usage() == before and process.num_threads() <= threads + 2
     assert process.memory_info().rss - memory < 55e6
 
 
 def test_runs_of_the_same_second_get_their_own_folders():
-    assert [full_run.make_new_folder(Path("runs/a")).name for _ in range(3)] == ["a", "a-2", "a-3"]
+    assert [folders.make_new(Path("a")).name for _ in range(3)] == ["a", "a-2", "a-3"]
 
 
 def test_a_checkpoint_is_played_with_the_network_that_it_was_trained_as():
@@ -188,14 +188,14 @@ def test_a_checkpoint_is_played_with_the_network_that_it_was_trained_as():
 
 def test_fields_set_in_python_after_parsing_count_on_a_resume():
     start()
-    args = utils.parse_flags(sebulba_ppo.Args, sebulba_ppo.DEFAULTS, ["--resume", "run"])
+    args = harness.parsed("sebulba_ppo", "--resume run")
     args.total_timesteps = 1100
     assert sebulba_ppo.main(args).steps == 1152
 
 
 def test_a_run_too_large_to_train_here_can_be_evaluated(monkeypatch):
     result = start()
-    monkeypatch.setattr(utils.extra("limits"), "memory_limit", lambda: 200_000)
+    monkeypatch.setattr(limits, "memory_limit", lambda: 100_000)
     with pytest.raises(utils.UsageError, match="would take"):
         call("--resume run")
     assert call("--evaluate run").eval_returns == result.eval_returns[-1:]
@@ -218,7 +218,7 @@ def test_wandb_leaves_the_callers_own_run_open():
 
 def test_a_tilde_in_python_is_the_home_folder(monkeypatch):
     monkeypatch.setenv("HOME", str(Path("home").absolute()))
-    args = utils.parse_flags(sebulba_ppo.Args, sebulba_ppo.DEFAULTS, SHORT.split())
+    args = harness.parsed("sebulba_ppo", SHORT)
     sebulba_ppo.main(dataclasses.replace(args, run_dir=Path("~/run")))
     assert os.listdir() == ["home"] and sebulba_ppo.load_policy("~/run")([0, 0, 0, 0]) in (0, 1)
 
@@ -232,7 +232,7 @@ def test_a_folder_that_cannot_be_written_gets_the_cure_for_that(monkeypatch):
         monkeypatch.context() as patch,
         pytest.raises(utils.UsageError, match="make it writable, or resume a copy"),
     ):
-        patch.setattr(full_run.filelock.FileLock, "acquire", refuse)
+        patch.setattr(folders.filelock.FileLock, "acquire", refuse)
         call("--resume run")
     monkeypatch.setattr(os, "fsync", refuse)
     with pytest.raises(OSError, match="Permission denied. Make it writable"):
@@ -241,7 +241,7 @@ def test_a_folder_that_cannot_be_written_gets_the_cure_for_that(monkeypatch):
 
 def test_a_lock_left_on_another_machine_is_named(monkeypatch):
     start()
-    monkeypatch.setattr(full_run.filelock, "FileLock", full_run.filelock.SoftFileLock)  # as without flock
+    monkeypatch.setattr(folders.filelock, "FileLock", folders.filelock.SoftFileLock)  # as without flock
     Path("run/.lock").write_text("123\nanother-node\n")
     with pytest.raises(utils.UsageError, match="delete run/.lock"):
         call("--resume run")

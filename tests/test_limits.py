@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import toy_envs
-from extras import limits
-from harness import QUICK, ROOT, call
+from cleanpod_utils import limits
+from harness import QUICK, call
 
 
 @pytest.mark.parametrize(
@@ -37,28 +37,22 @@ def test_an_evaluation_of_many_episodes_holds_only_so_many_envs_at_a_time(monkey
     assert max(most) == 100 + 4 and not live
 
 
-CACHING = """import jax, os, sys, pathlib
-from extras import tuning
-tuning.CACHE_BYTES = 20_000
-tuning.tune(cache=False)
-assert not jax.config.jax_compilation_cache_dir
-tuning.tune()
+CACHING = """import jax, pathlib
+from cleanpod_utils import cpu
+cpu.CACHE_BYTES = 20_000
+cpu.cache_programs()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for n in range(20):
     jax.jit(lambda x: x + n)(1.0)
-entries = list(pathlib.Path("cleanpod").glob("*-cache"))
-assert 1 < len(entries) < 20 and sum(entry.stat().st_size for entry in entries) <= 20_000
-for entry in entries:
-    entry.write_bytes(b"cut")
-assert jax.jit(lambda x: x + 19)(1.0) == 20
-(entry,) = pathlib.Path("cleanpod").glob("jit__lambda-*-cache")
-assert entry.stat().st_size > 100"""
+entries = list(pathlib.Path("cleanpod/jax").glob("*-cache"))
+assert 1 < len(entries) < 20 and sum(entry.stat().st_size for entry in entries) <= 20_000"""
 
 
-def test_the_cache_is_bounded_and_mends_itself_and_a_job_has_none():
-    Path("cleanpod").mkdir()
-    Path("cleanpod/jit_of_the_first_release-cache").write_bytes(b"has no time of use")
-    env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-    env |= {"XDG_CACHE_HOME": os.getcwd(), "PYTHONPATH": str(ROOT / "algos")}
-    done = subprocess.run([sys.executable, "-c", CACHING], env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_the_cache_is_bounded_and_runs_can_share_it():
+    env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"} | {
+        "XDG_CACHE_HOME": os.getcwd()
+    }
+    runs = [
+        subprocess.Popen([sys.executable, "-c", CACHING], env=env, stderr=subprocess.PIPE) for _ in range(2)
+    ]
+    assert [(run.communicate()[1], run.returncode) for run in runs] == [(b"", 0)] * 2

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import utils
+import cleanpod_utils as utils
 from harness import QUICK, call, latest, steps_of
 
 pytestmark = pytest.mark.parametrize("script", ["sac", "r2d2"])
+
+VECTORS = {"sac": "steps/obs/vector/0", "r2d2": "rows/inputs/obs/vector/0"}  # in replay.npz
 
 
 def cycles_that_learned():
@@ -30,7 +32,7 @@ def test_a_saved_replay_comes_back_unless_it_is_damaged(script, capsys):
     call(script, "--resume run --total-timesteps 640")
     after = dict(np.load("run/replay.npz"))
     assert "replay restored" in capsys.readouterr().out and after["added/0"] == 160
-    assert np.array_equal(after["planes/0"][:128], before["planes/0"][:128])
+    assert np.array_equal(after[VECTORS[script]][:128], before[VECTORS[script]][:128])
 
     data = bytearray(Path("run/replay.npz").read_bytes())
     data[len(data) // 2] ^= 0xFF
@@ -44,4 +46,4 @@ def test_a_fault_in_the_warm_up_ends_the_run_and_stays_out_of_replay(script, fau
     flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}' --learning-starts 1000"""
     with pytest.raises(error, match="after step 384|at step 512"):
         call(script, f"{QUICK[script]} {flags} --save-replay --run-dir run")
-    assert latest("run").meta["step"] == 384 and np.isfinite(np.load("run/replay.npz")["planes/0"]).all()
+    assert latest("run").meta["step"] == 384 and np.isfinite(np.load("run/replay.npz")[VECTORS[script]]).all()

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cleanpod._cli import plot, scores
 
-import plot
-from extras import scores
 from harness import shell
 
 TAG = "charts/episodic_return"
@@ -55,7 +54,7 @@ def test_a_sweep_under_one_name_is_a_row_for_each_setting():
                 10 * rate + seed, name=f"ppo_seed{seed}", seed=seed, learning_rate=rate, eval_every=seed
             )
     assert finals() == {"ppo --learning-rate 0.1": [2, 3, 4], "ppo --learning-rate 0.2": [3, 4, 5]}
-    status, output = shell("__main__", "plot runs --output a.svg --format latex")
+    status, output = shell("cleanpod", "plot runs --output a.svg --format latex")
     assert status == 0 and r"ppo -{}-learning-rate 0.2 & 3" in output and r"4.00 $\pm$ 2.48" in output
 
 

@@ -1,9 +1,7 @@
 """A saved policy on one observation, on a batch, and as ONNX: all three give the same actions."""
 
-import importlib
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,20 +10,20 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from cleanpod._cli import export
 
+import cleanpod_utils as utils
 import toy_envs
 import toy_spaces
 import toy_teams
-import utils
-from extras import export
-from harness import QUICK, ROOT, call, examples
+from harness import QUICK, ROOT, call, module_of
 
 STEPS, ENVS = 6, 3
 
 
 def untrained(script, flags, monkeypatch):
     """A run whose weights and normalisers are random, so that each of them shows in the actions."""
-    module, rng = importlib.import_module(script), np.random.default_rng(0)
+    module, rng = module_of(script), np.random.default_rng(0)
 
     def disturb(x):
         noise = (
@@ -50,6 +48,8 @@ def toy(name, **options):
 def draw(space):
     if isinstance(space, gym.spaces.Dict):
         return {key: draw(part) for key, part in space.items() if not isinstance(part, gym.spaces.Text)}
+    if space.dtype == np.uint8:  # pictures of pure noise would all look alike
+        return space.sample() >> space.np_random.integers(8, dtype=np.uint8)
     return tuple(map(draw, space)) if isinstance(space, gym.spaces.Tuple) else space.sample()
 
 
@@ -132,18 +132,6 @@ def test_each_row_of_a_batch_is_sampled_anew_and_a_memory_keeps_its_size(monkeyp
         policy(np.zeros(4))
     policy.reset()
     assert policy(np.zeros((1, 4))).shape == (1,) and type(policy(np.zeros(4))) is int
-
-
-def test_the_documented_example_runs_without_jax_on_a_released_run(release, capsys):
-    export.main(release / "runs/sebulba_ppo", Path("policy.onnx"), best=True)
-    assert "another sebulba_ppo.py trained this run" in capsys.readouterr().err
-    pinned = json.loads((release / "actions.json").read_text())["sebulba_ppo"]
-    (example,) = examples("results.md", "python")
-    example = example.replace("(1, 4)", f"(1, {len(pinned['observations'][0])})")
-    program = f"import sys; sys.modules['jax'] = None\n{example}\n"
-    program += f"print(session.run(['action'], {{'obs': {pinned['observations']}}})[0].tolist())"
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    np.testing.assert_allclose(json.loads(printed), pinned["best"], atol=1e-5)
 
 
 def test_a_fork_is_run_only_if_it_is_named_and_bad_input_writes_nothing(monkeypatch, capsys):

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cleanpod import sebulba_ppo as ppo
 from jax import lax
 from numpy.testing import assert_allclose
 
-import sebulba_ppo as ppo
+from cleanpod_utils import Obs
 
 
 def rollout_of(**fields):
@@ -63,7 +64,7 @@ def test_ppo_loss_by_hand(clip_vloss, value_loss):
         target=jnp.array([1.0, 0.0]),
     )
     args = ppo.Args(clip_coef=0.2, ent_coef=0.1, vf_coef=0.5, clip_vloss=clip_vloss)
-    loss, logged = ppo.ppo_loss(ppo.Categorical(jnp.zeros((2, 2))), jnp.ones(2), batch, args)
+    loss, logged = ppo.ppo_loss(ppo.Categorical(jnp.zeros((2, 1, 2))), jnp.ones(2), batch, args)
     assert loss == pytest.approx(0.4 + 0.5 * value_loss - 0.1 * math.log(2))
     assert logged["losses/approx_kl"] == pytest.approx(1 - math.log(2))
     assert logged["losses/clipfrac"] == 1
@@ -79,7 +80,7 @@ def test_gaussian_by_hand():
 
 def test_gumbel_noise_samples_by_the_probabilities():
     noise = np.random.default_rng(0).gumbel(size=(20_000, 3))
-    actions = ppo.Categorical(jnp.log(jnp.array([[0.1, 0.2, 0.7]]))).sample(noise)
+    actions = ppo.Categorical(jnp.log(jnp.array([[[0.1, 0.2, 0.7]]]))).sample(noise)
     assert_allclose(np.bincount(actions[:, 0]) / 20_000, [0.1, 0.2, 0.7], atol=0.01)
 
 
@@ -93,7 +94,9 @@ def test_moments_merge_over_batches_and_devices():
 
 def test_each_epoch_uses_each_step_once_and_alike_on_any_number_of_devices():
     args = ppo.Args(num_envs=4, num_steps=6, num_minibatches=3, update_epochs=2)
-    one, two = (on_learners(lambda _: ppo.shuffle(jax.random.key(0), args), jnp.arange(n)) for n in (1, 2))
+    one, two = (
+        on_learners(lambda _: ppo.shuffle(jax.random.key(0), args, 24), jnp.arange(n)) for n in (1, 2)
+    )
     epochs = one.reshape(2, 24).tolist()
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(24)) and epochs[0] != epochs[1]
     assert (np.hstack([two[0], two[1] + 12]) == one[0]).all()
@@ -102,7 +105,7 @@ def test_each_epoch_uses_each_step_once_and_alike_on_any_number_of_devices():
 def test_the_encoder_is_the_nature_cnn():
     images = np.random.default_rng(0).integers(0, 256, (2, 4, 84, 84), np.uint8)
     init = jax.jit(ppo.Encoder((), False).init_with_output)
-    features, variables = init(jax.random.key(0), ppo.prepare(images, None))
+    features, variables = init(jax.random.key(0), ppo.prepare(Obs(image=images), None))
     x = images / np.float32(255)
     for layer, (size, stride, filters) in enumerate([(8, 4, 32), (4, 2, 64), (3, 1, 64)]):
         kernel = variables["params"][f"Conv_{layer}"]["kernel"]
@@ -112,7 +115,9 @@ def test_the_encoder_is_the_nature_cnn():
     assert_allclose(features, jax.nn.relu(expected), atol=1e-4)
 
 
-@pytest.mark.parametrize("obs", [np.ones((2, 3), "f"), np.full((2, 36, 36, 1), 200, np.uint8)])
+@pytest.mark.parametrize(
+    "obs", [Obs(np.ones((2, 3), "f")), Obs(image=np.full((2, 36, 36, 1), 200, np.uint8))]
+)
 def test_the_policy_has_a_forward_derivative(obs):
     """As TRPO and natural gradients need. It is the transpose of the backward one."""
     network = ppo.ActorCritic(3, True, True, (8,), False)
@@ -129,7 +134,9 @@ def test_the_policy_has_a_forward_derivative(obs):
 
 
 def test_orthogonal_gains():
-    params = ppo.ActorCritic(3, True, False, (8,), False).init(jax.random.key(0), jnp.zeros((1, 8)))["params"]
+    params = ppo.ActorCritic(3, True, False, (8,), False).init(jax.random.key(0), Obs(jnp.zeros((1, 8))))[
+        "params"
+    ]
     layers = [
         params["Encoder_0"]["Dense_0"],
         params["Encoder_1"]["Dense_0"],
@@ -145,6 +152,6 @@ def test_the_cnn_sees_the_last_row_and_column_of_any_image(size):
     images = np.zeros((2, 1, *size), np.uint8)
     images[1, 0, -1, -1] = 255
     features, _ = jax.jit(ppo.Encoder((), True).init_with_output)(
-        jax.random.key(0), ppo.prepare(images, None)
+        jax.random.key(0), ppo.prepare(Obs(image=images), None)
     )
     assert (features[0] != features[1]).any()

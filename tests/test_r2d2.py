@@ -1,10 +1,9 @@
 """`r2d2.py`: its maths by hand, its replay against a list, and that it learns."""
 
 import functools
+import json
 import math
-import os
 import re
-from pathlib import Path
 
 import flax.linen as nn
 import gymnasium as gym
@@ -12,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cleanpod import r2d2
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
-import r2d2
 import toy_envs
-import utils
-from harness import assert_same_state, latest, series, shell
+from cleanpod_utils import limits
+from harness import latest, series, shell
 from streams import IMAGES, play
 
 call = functools.partial(harness.call, "r2d2")
@@ -44,7 +44,9 @@ def test_targets_by_hand():
     reward = np.array([1, 2, 3, np.nan, 5, 6, 7, 8])[:, None]
     q = np.tile([0.0, 1], (8, 1, 1))
     target_q = np.array([[[h(999), h(8 * (row + 1))]] for row in range(8)])
-    target = r2d2.n_step_target(q, target_q, r2d2.Sequences(None, None, reward, terminated, is_step), 0.5, 2)
+    target = r2d2.n_step_target(
+        q, target_q, r2d2.Sequences(r2d2.no_inputs(utils.Obs(), 1), None, reward, terminated, is_step), 0.5, 2
+    )
     expected = [1 + 1 + 24 / 4, 2 + 1.5 + 32 / 4, 3 + 32 / 2, 32, 5, 6 + 3.5 + 64 / 4]
     assert_allclose(target[:, 0], [h(x) for x in expected], rtol=1e-5)
 
@@ -84,21 +86,21 @@ def swap(tree):
 def random_batch(args, network):
     rng, shape = np.random.default_rng(0), (args.burn_in + 4 + args.n_step, 2)
     floats, actions = np.float32(rng.normal(size=(3, *shape))), rng.integers(2, size=(2, *shape))
-    inputs = r2d2.Inputs(floats[0, ..., None], actions[0], floats[1], np.zeros(shape, bool))
+    inputs = r2d2.Inputs(utils.Obs(floats[0, ..., None]), actions[0], floats[1], np.zeros(shape, bool))
     rows = r2d2.Sequences(inputs, actions[1], floats[2], np.zeros(shape, bool), np.ones(shape, bool))
     return r2d2.Batch(swap(rows), network.blank_memory(2) + 0.5, np.float32([0.1, 0.2]))
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_the_memory_is_cleared_at_an_episodes_first_step_and_only_there(cell):
-    args, network = r2d2.Args(burn_in=0, n_step=1), r2d2.Network(2, (4,), cell, 4)
+    args, network = r2d2.Args(burn_in=0, n_step=1), r2d2.Network(2, (4,), cell, 4, 0)
     rows, memory, _ = random_batch(args, network)
     inputs = swap(rows.inputs)
     inputs.first[2] = True
     params, apply = network.init(jax.random.key(0), inputs, memory), jax.jit(network.apply)
     q = apply(params, inputs, memory)[0]
     inputs = jax.tree.map(np.copy, inputs)
-    inputs.obs[:2] += 1
+    inputs.obs.vector[:2] += 1
     inputs.last_action[2], inputs.last_reward[2] = 1 - inputs.last_action[2], 50
     assert_allclose(apply(params, inputs, -memory)[0][2:], q[2:])
     inputs.last_reward[3] += 1
@@ -110,17 +112,21 @@ def test_the_motion_gain_magnifies_only_what_differs_within_a_stack():
     obs, memory = np.full((1, 1, 2, 36, 36), 50, np.uint8), plain.blank_memory(1)
     obs[..., 9, 9], magnified = (100, 20), np.float32(obs)
     magnified[..., 9, 9] = 100 + 3 * 40, 20 - 3 * 40
-    inputs = r2d2.Inputs(obs, np.zeros((1, 1), int), np.zeros((1, 1)), np.ones((1, 1), bool))
+    inputs = r2d2.Inputs(utils.Obs(image=obs), np.zeros((1, 1), int), np.zeros((1, 1)), np.ones((1, 1), bool))
     params = jax.jit(plain.init)(jax.random.key(0), inputs, memory)
     after = jax.jit(keen.apply)(params, inputs, memory)[1]
-    assert_allclose(after, jax.jit(plain.apply)(params, inputs._replace(obs=magnified), memory)[1], atol=1e-6)
+    assert_allclose(
+        after,
+        jax.jit(plain.apply)(params, inputs._replace(obs=utils.Obs(image=magnified)), memory)[1],
+        atol=1e-6,
+    )
     assert np.abs(after - jax.jit(plain.apply)(params, inputs, memory)[1]).max() > 1e-3
 
 
 def test_the_burn_in_only_warms_the_memory_up():
     """The same gradient comes from the trained rows alone, if they start from the warmed memory."""
-    args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4)
-    state = r2d2.init_state(args, network, np.zeros((1, 1), "f"), jax.random.key(0))
+    args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4, 0)
+    state = r2d2.init_state(utils.traced(args), network, utils.Obs(np.zeros((1, 1), "f")), jax.random.key(0))
     batch = random_batch(args, network)
     batch.sequences.reward[:, :3] = np.nan
     burn_in, rest = (jax.tree.map(lambda x, s=s: x[s], batch.sequences) for s in (np.s_[:, :3], np.s_[:, 3:]))
@@ -136,12 +142,14 @@ def test_the_burn_in_only_warms_the_memory_up():
 
 def filled_replay(image, seed, **flags):
     """Yields the replay after each cycle, with each env's rows so far as a list."""
-    spaces, rollouts, history = play(image, seed, envs=2, cycles=14, steps=7)
+    env, rollouts, history = play(image, seed, envs=2, cycles=14, steps=7)
     sizes = {"burn_in": 6, "sequence_length": 4, "sequence_stride": 3, "n_step": 2, "buffer_size": 60}
-    replay = r2d2.Replay(r2d2.Args(num_envs=2, **sizes | flags), spaces, r2d2.Network(2, (), "gru", 1))
+    replay = r2d2.Replay(r2d2.Args(num_envs=2, cell="gru", recurrent_size=1, **sizes | flags), env)
     for cycle, rollout in enumerate(rollouts, 1):
-        extra = {"last_action": rollout["action"] - 2, "last_reward": -rollout["reward"]}
-        replay.add(r2d2.Rollout(**rollout, **extra, memory=rollout["action"][..., None]))
+        inputs = r2d2.Inputs(
+            rollout.pop("obs"), rollout["action"] - 2, -rollout["reward"], rollout.pop("first")
+        )
+        replay.add(r2d2.Rollout(inputs, memory=rollout["action"][..., None], **rollout))
         lists = [[None] * 6, [None] * 6]
         for rows, steps in zip(lists, history):
             for step in steps[: 7 * cycle]:
@@ -156,11 +164,12 @@ def filled_replay(image, seed, **flags):
 @pytest.mark.parametrize("seed", range(2))
 def test_replay_equals_a_list(image, seed, monkeypatch):
     """Both rings wrap several times, and most episodes are shorter than the burn-in."""
-    monkeypatch.setattr(r2d2, "planes_per_image", lambda *_: 1.25 * IMAGES[image][1])
+    monkeypatch.setattr(r2d2, "planes_per_step", lambda _: 1.25 * IMAGES[image][1] if image else 0)
     trained = set()
     for replay, lists in filled_replay(image, seed):
         keys, batch = replay.sample(np.random.default_rng(0), 1, 200)
         columns = batch.sequences.inputs._asdict() | batch.sequences._asdict()
+        (columns["obs"],) = jax.tree.leaves(columns["obs"])
         starts = set()
         for n in np.unique(keys[0], return_index=True)[1]:
             offset = 6 + columns["is_step"][0, n, 6:].argmax()
@@ -198,8 +207,8 @@ def test_a_rollout_holds_what_the_network_was_fed_and_a_resume_does_not_join_epi
     call(f"--env-id toy_envs:Toy-v0 {SHORT} --save-replay --run-dir run")
     call("--resume run --total-timesteps 256")
     saved = np.load("run/replay.npz")
-    rows = saved["rows/0"][8:80, 0]
-    obs = saved["planes/0"][rows["obs"], 0, 0]
+    rows = {name.split("/")[-2]: saved[name][8:80, 0] for name in saved if name.startswith("rows/")}
+    obs = rows["vector"][:, 0]
     assert obs[:10].tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 0, 1] and obs[34:38].tolist() == [2, 3, 0, 1]
     assert (rows["first"] == (obs == 0)).all() and (rows["is_step"][:-1] == (obs[1:] > 0)).all()
     going = ~rows["first"][1:]
@@ -210,12 +219,11 @@ def test_a_rollout_holds_what_the_network_was_fed_and_a_resume_does_not_join_epi
 
 
 def test_a_million_atari_steps_take_under_8_gb_and_less_with_smaller_frames(monkeypatch):
-    monkeypatch.setattr(utils.extra("limits"), "memory_limit", lambda: 2e9)
+    monkeypatch.setattr(limits, "memory_limit", lambda: 2e9)
     for kwargs, size in [({}, 7.7), ({"img_height": 42, "img_width": 42}, 2.1)]:
-        args = utils.fill_defaults(r2d2.Args(env_kwargs=kwargs, sequence_stride=20), r2d2.DEFAULTS, "pixels")
-        spaces = utils.inspect_env(args, r2d2.ATARI)
-        with pytest.raises(utils.UsageError, match=rf"would take {size} GB.*--buffer-size \d+ would fit"):
-            r2d2.Replay(args, spaces, r2d2.build_network(args, spaces))
+        args, env = harness.settled("r2d2", f"--env-kwargs '{json.dumps(kwargs)}' --sequence-stride 20")
+        with pytest.raises(utils.UsageError, match=rf"would take {size} GB.*lower --buffer-size"):
+            r2d2.Replay(args, env)
 
 
 def test_cartpole_is_learned_with_the_defaults(monkeypatch):
@@ -225,9 +233,9 @@ def test_cartpole_is_learned_with_the_defaults(monkeypatch):
     assert status == 0 and before < 100 and after >= 200
     policy, env = r2d2.load_policy("run"), gym.make("CartPole-v1")
     obs, _ = env.reset(seed=0)
-    for _ in range(100):  # told no rewards, although it was trained on a 1 at every step
-        obs, _, terminated, *_ = env.step(policy(obs))
-        assert not terminated and policy.policy.mean_reward == 1
+    for _ in range(100):
+        obs, _, terminated, *_ = env.step(policy(obs, reward=1))
+        assert not terminated
 
 
 def test_a_cue_is_recalled_after_10_steps(monkeypatch):
@@ -243,17 +251,9 @@ def test_a_cue_is_recalled_after_10_steps(monkeypatch):
         assert reward == 1
 
 
-def test_a_time_limit_is_not_taken_for_the_end():
-    flags = "--gamma 0.9 --recurrent-size 16 --learning-starts 500 --target-network-frequency 10"
-    result = call(f"--env-id toy_envs:Pension-v0 {flags} --total-timesteps 1e4 --cell gru --batch-size 8")
-    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
-
-
-def test_layouts_agree_to_rounding_and_the_target_is_copied_on_time():
+def test_the_target_is_copied_on_time():
     flags = f"--env-id CartPole-v1 {SHORT} --target-network-frequency 3"
     call(f"{flags} --run-dir one")
-    call(f"{flags} --actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3 --run-dir four")
-    assert_same_state("one", "four", 1e-4)
     for total, copied in [(256, False), (384, True)]:  # after 8 and 12 updates
         call(f"--resume one --total-timesteps {total}")
         kernels = [
@@ -266,40 +266,5 @@ def test_breakout_trains_as_drqn_with_the_fast_preset():
     flags = "--preset fast --buffer-size 500 --batch-size 2 --sequence-length 2 --n-step 1 --recurrent-size 8"
     result = call(f"{SHORT} {flags} --updates-per-step 0.01 --no-stored-state --burn-in 0")
     policy = r2d2.load_policy(result.run_dir)
-    assert series(result.run_dir, "losses/td_loss") and policy.network.motion_gain > 0
+    assert series(result.run_dir, "losses/td_loss") and latest(result.run_dir).meta["args"]["motion_gain"] > 0
     assert policy(np.zeros((4, 52, 52), np.uint8)) in range(4)
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--env-id Pendulum-v1", "continuous actions.*use sac.py"),
-        ("--buffer-size 1999", "give 2000 or more"),
-        ("--learning-starts 0 --buffer-size 500", "give 1056 or more"),
-        ("--buffer-size 1e12", r"--buffer-size \d+ would fit"),
-        ("--sequence-stride 21", "at most 20"),
-        ("--recurrent-size 1e6", "GB.*--recurrent-size"),
-        ("--burn-in -1", "at least 0"),
-        ("--preset fast", "are for an image"),
-        ("--env-id toy_spaces:Camera --motion-gain 1", "no vector beside it"),
-    ],
-)
-def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
-    with pytest.raises(utils.UsageError, match=message):
-        call(f"--env-id CartPole-v1 {flags}")
-    assert not os.listdir()
-
-
-def test_evaluation_clears_the_memory_at_a_lost_life_as_training_does(monkeypatch):
-    args = r2d2.Args(env_kwargs={"episodic_life": True}, eval_episodes=1, actor_device_ids=(0,))
-    utils.inspect_env(args, r2d2.ATARI)
-    firsts = []
-
-    def fire(players, *_):
-        firsts.append(players.first[0])
-        players.first = np.zeros(1, bool)
-        return np.ones(1, int)
-
-    monkeypatch.setattr(r2d2.Players, "act", fire)
-    r2d2.evaluate(args, r2d2.Network(4, (), "gru", 1), None, Path(), 0)
-    assert sum(firsts) == 5  # Breakout's lives

@@ -2,21 +2,20 @@
 
 import functools
 import math
-import os
-import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cleanpod import sac
 from gymnasium.spaces import Box
 from numpy.testing import assert_allclose, assert_array_equal
 
+import cleanpod_utils as utils
 import harness
-import sac
-import utils
-from harness import assert_same_state, latest, series, shell
+from cleanpod_utils import checkpoints, limits
+from harness import latest, series, shell
 from streams import IMAGES, play
 
 call = functools.partial(harness.call, "sac")
@@ -78,13 +77,14 @@ def test_the_temperature_sees_only_the_gap_in_entropy():
 @pytest.mark.parametrize("seed", range(2))
 def test_replay_equals_a_list(image, seed, monkeypatch):
     """Both rings wrap several times, and short episodes make the ring of planes run out first."""
-    monkeypatch.setattr(sac, "planes_per_image", lambda *_: 1.5 * IMAGES[image][1])
-    spaces, rollouts, history = play(image, seed, envs=2, cycles=12, steps=7)
-    replay = sac.Replay(sac.Args(num_envs=2, buffer_size=40, n_step=3, gamma=0.5), spaces)
+    monkeypatch.setattr(sac, "planes_per_step", lambda _: 1.5 * IMAGES[image][1] if image else 0)
+    env, rollouts, history = play(image, seed, envs=2, cycles=12, steps=7)
+    replay = sac.Replay(sac.Args(num_envs=2, buffer_size=40, n_step=3, gamma=0.5), env)
     for cycle, rollout in enumerate(rollouts, 1):
+        rollout["action"] = rollout["action"][..., None]
         replay.add(sac.Rollout(*(rollout[name] for name in sac.Rollout._fields)))
         batch, seen = replay.sample(np.random.default_rng(cycle), (400,)), set()
-        for obs, action, reward, discount, next_obs, _ in zip(*batch):
+        for obs, action, reward, discount, next_obs, _ in zip(*jax.tree.leaves(batch)):
             t, env = divmod(int(action[0]), 2)
             total, weight = 0, 1
             for step in history[env][t : min(t + 3, 7 * cycle)]:
@@ -99,11 +99,12 @@ def test_replay_equals_a_list(image, seed, monkeypatch):
 
 
 def test_a_million_atari_steps_take_7_5_gb_and_a_frame_each(monkeypatch):
-    monkeypatch.setattr(utils.extra("limits"), "memory_limit", lambda: 4e9)
-    args = sac.Args(env_id="Breakout-v5", num_envs=1)
-    spaces = utils.inspect_env(args, sac.ATARI)
-    with pytest.raises(utils.UsageError, match=r"would take 7.5 GB.*--buffer-size 420000 would fit"):
-        sac.Replay(args, spaces)
+    monkeypatch.setattr(limits, "memory_limit", lambda: 4e9)
+    args, env = harness.settled("sac", "--env-id Breakout-v5 --num-envs 1")
+    with pytest.raises(
+        utils.UsageError, match=r"would take 7.5 GB.*lower --buffer-size to make it at least 2.3 times"
+    ):
+        sac.Replay(args, env)
 
 
 def test_pendulum_is_learned(monkeypatch):
@@ -112,23 +113,6 @@ def test_pendulum_is_learned(monkeypatch):
     status, output = shell("sac", f"--env-id Pendulum-v1 {flags} --total-timesteps 2e4 --run-dir run")
     (_, before), *_, (_, after) = series("run", "eval/return")
     assert status == 0 and before < -800 and after >= -250 and output.startswith("replay: 1,000,000 steps in")
-
-
-def test_a_discrete_task_is_learned_and_a_time_limit_is_not_taken_for_the_end():
-    result = call(
-        f"--env-id toy_envs:Pension-v0 {SMALL} --gamma 0.9 --tau 0.1 --alpha 0.01 --total-timesteps 6000"
-    )
-    assert series(result.run_dir, "eval/length")[-1][1] == 4
-    assert series(result.run_dir, "losses/actor_loss")[-1][1] == pytest.approx(-10, abs=0.3)
-    assert series(result.run_dir, "losses/alpha")[-1][1] > 0.02  # as the entropy is below its target
-
-
-@pytest.mark.parametrize("preset", ["textbook", "strong"])
-def test_actions_are_learned_within_odd_bounds(preset):
-    flags = f"--preset {preset} --total-timesteps 1000 --no-autotune --alpha 0.05"
-    result = call(f"--env-id toy_envs:Darts-v0 {SMALL} {flags}")
-    assert_allclose(sac.load_policy(result.run_dir)(np.float32([0])), [7, -2.5], atol=0.3)
-    assert_allclose([alpha for _, alpha in series(result.run_dir, "losses/alpha")], 0.05, rtol=1e-5)
 
 
 def test_the_normaliser_travels_with_the_policy():
@@ -141,7 +125,7 @@ def test_the_warm_up_is_uniform_and_fractions_of_updates_add_up():
     call(f"--env-id Pendulum-v1 {SHORT} {flags} --run-dir run --save-replay")
     state = latest("run").arrays  # steps 576 to 1280 are owed 32 - 14 groups of 4 updates
     assert (state["critic_opt_state/count"], state["policy_opt_state/count"]) == (72, 18)
-    actions = np.load("run/replay.npz")["steps/0"]["action"][:160]
+    actions = np.load("run/replay.npz")["steps/action/0"][:160]
     assert_allclose(np.histogram(actions, 4, (-1, 1))[0], 160, atol=40)
 
 
@@ -149,8 +133,7 @@ def test_the_targets_follow_by_tau():
     flags = "--updates-per-step 0.015625 --policy-frequency 1 --checkpoint-every 64 --tau 0.25"
     call(f"--env-id Pendulum-v1 {SHORT} {flags} --run-dir run")
     new, old = (
-        utils.extra("saved").first_intact([file]).arrays
-        for file in utils.extra("saved").checkpoint_files(Path("run")).values()
+        checkpoints.first_intact([file]).arrays for file in checkpoints.checkpoint_files(Path("run")).values()
     )
     name = "params/Dense_0/kernel"
     expected = 0.75 * old[f"targets/1/{name}"] + 0.25 * new[f"critics/{name}"]
@@ -160,17 +143,19 @@ def test_the_targets_follow_by_tau():
 
 def test_cross_q_normalises_both_steps_together_and_has_no_use_for_targets():
     args = sac.Args(hidden_sizes=(5,), cross_q=True, norm_obs=False, autotune=False, alpha=0.5)
-    spaces, rng = utils.EnvSpaces.of(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
+    spaces, rng = harness.spaces_of(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
     network = sac.build_network(args, spaces)
-    state = sac.init_state(args, network, spaces.blank_obs, jax.random.key(0))
+    state = sac.init_state(utils.traced(args), network, spaces.blank_obs, jax.random.key(0))
     state = state._replace(targets=jax.tree.map(lambda x: x * np.nan, state.targets))
     shapes = (4, 3), (4, 2), 4, 4, (4, 3), (4, 2, 2)
     batch = sac.Batch(*(rng.normal(size=shape).astype(np.float32) for shape in shapes))
+    obs, next_obs = batch.obs, batch.next_obs
+    batch = batch._replace(obs=utils.Obs(obs), next_obs=utils.Obs(next_obs))
     on_one_device = jax.vmap(lambda _: sac.q_gradient(args, network, state, batch), axis_name="learner")
     _, (_, batch_stats, metrics) = jax.tree.map(lambda x: x[0], jax.jit(on_one_device)(np.zeros(1)))
 
-    following = network.head.apply(state.policy.head, batch.next_obs).candidates(batch.noise[:, 1])
-    x, q = np.block([[batch.obs, batch.action], [batch.next_obs, np.array(following.action)]]), []
+    following = network.head.apply(state.policy.head, next_obs, None).candidates(batch.noise[:, 1])
+    x, q = np.block([[obs, batch.action], [next_obs, np.array(following.action)]]), []
     for first, last in (("Dense_0", "Dense_1"), ("Dense_2", "Dense_3")):
         hidden = np.maximum(0, x @ state.critics["params"][first]["kernel"])
         hidden = (hidden - hidden.mean(0)) / np.sqrt(hidden.var(0) + 1e-3)
@@ -178,24 +163,15 @@ def test_cross_q_normalises_both_steps_together_and_has_no_use_for_targets():
     now, then = np.split(np.array(q), 2, axis=1)
     target = batch.reward + batch.discount * (then.min(0) - 0.5 * following.log_prob[0])
     assert_allclose(metrics["losses/qf_loss"], ((now - target) ** 2).mean(), rtol=1e-4)
-    frozen = network.critics.apply(state.critics | batch_stats, batch.obs, batch.action)  # as for the policy
+    frozen = network.critics.apply(state.critics | batch_stats, obs, batch.action)  # as for the policy
     assert_allclose(frozen[:, 0], now, atol=1e-4)
-
-
-@pytest.mark.parametrize("preset", ["fast --layer-norm", "strong --policy-frequency 2 --num-envs 8"])
-def test_layouts_agree_to_rounding(preset):
-    flags = f"--env-id Pendulum-v1 {SHORT} --preset {preset} --num-steps 16 --updates-per-step 0.015625"
-    call(f"{flags} --run-dir one")
-    call(f"{flags} --actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3 --run-dir four")
-    assert_same_state("one", "four", 1e-4 if "fast" in preset else 5e-3)  # batch norm magnifies rounding
-    assert latest("four").arrays["policy_opt_state/count"] == 1
 
 
 def test_breakout_trains_on_the_frames_that_it_saw():
     flags = "--buffer-size 500 --batch-size 2 --updates-per-step 0.02 --num-envs 1 --num-steps 128"
     result = call(f"--env-id Breakout-v5 {SHORT} {flags} --save-replay")
     saved = np.load(result.run_dir / "replay.npz")
-    assert series(result.run_dir, "losses/qf_loss") and 128 < saved["written/0"][0] < 145
+    assert series(result.run_dir, "losses/qf_loss") and 128 < saved["planes_written/0"][0] < 145
     assert sac.load_policy(result.run_dir)(np.zeros((4, 84, 84), np.uint8)) in range(4)
 
 
@@ -204,28 +180,7 @@ def test_a_resume_does_not_join_two_episodes():
     call(flags)
     call("--resume run --total-timesteps 192")
     saved = np.load("run/replay.npz")
-    steps, planes = saved["steps/0"][:48, 0], saved["planes/0"][:, 0, 0]
-    assert planes[steps["obs"][29:34]].tolist() == [1, 2, 3, 0, 1]
-    assert_array_equal(planes[steps["next_obs"]], planes[steps["obs"]] + 1)
-    assert steps["truncated"][29:34].tolist() == [False, False, True, False, False]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--env-id toy_envs:Boundless-v0", "unbounded actions"),
-        ("--buffer-size 4999", "give 5000 or more"),
-        ("--learning-starts 0 --buffer-size 100", "give 256 or more"),
-        ("--buffer-size 1e12", r"--buffer-size \d+ would fit"),
-        ("--updates-per-step 1e9", "GB.*--updates-per-step"),
-        ("--batch-size 5 --learner-device-ids 0 1", "try 4 or 6"),
-        ("--updates-per-step 0", "above 0"),
-        ("--env-id CartPole-v1 --target-entropy-scale 1.5", "at most 1"),
-        ("--env-id Breakout-v5 --preset fast", "is for vectors"),
-        ("--env-id CartPole-v1 --preset strong", "continuous actions"),
-    ],
-)
-def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
-    with pytest.raises(utils.UsageError) as error:
-        call(f"--env-id Pendulum-v1 --hidden-sizes 8 {flags}")
-    assert re.search(message, str(error.value)) and not os.listdir()
+    obs, next_obs = (saved[f"steps/{name}/vector/0"][:48, 0, 0] for name in ("obs", "next_obs"))
+    assert obs[29:34].tolist() == [1, 2, 3, 0, 1]
+    assert_array_equal(next_obs, obs + 1)
+    assert saved["steps/truncated/0"][29:34, 0].tolist() == [False, False, True, False, False]

@@ -10,11 +10,10 @@ from pathlib import Path
 import jax
 import psutil
 import pytest
+from cleanpod import sac, sebulba_ppo
 
-import sac
-import sebulba_ppo
-import utils
-from extras import jobs
+import cleanpod_utils as utils
+from cleanpod_utils import jobs
 from harness import (
     CYCLE,
     ENDLESS,
@@ -91,7 +90,7 @@ def test_kill_9_of_one_process_ends_the_other():
         processes[1].kill()
         statuses, outputs = ends(processes, 60)
     assert statuses == [1, -signal.SIGKILL]
-    assert "error in process 0: lost the connection to another process" in outputs[0]
+    assert "error in process 0: see above. A lost connection means" in outputs[0]
     assert_one_curve("run")
 
 
@@ -168,7 +167,7 @@ def test_a_port_in_use_is_refused():
 def test_slurms_first_node_is_the_coordinator(nodes, first, monkeypatch):
     for name, value in {"NTASKS": 4, "PROCID": 3, "JOB_ID": 123456, "STEP_NODELIST": nodes}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    jobs.read_slurm(args := sac.Args())
+    args = jobs.with_slurms_flags(sac.Args())
     assert (args.coordinator, args.num_processes, args.process_id) == (f"{first}:23456", 4, 3)
 
 
@@ -177,8 +176,11 @@ def test_the_default_layout_uses_the_accelerators_that_can_share_an_update(
     backend, shares, learners, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    actors, mesh = sebulba_ppo.lay_out(sebulba_ppo.Args(num_envs=8), shares)
-    assert actors == jax.devices()[:1] and mesh.devices.tolist() == jax.devices()[:learners]
+    args = sebulba_ppo.split_devices(sebulba_ppo.Args(num_envs=8), shares)
+    assert (
+        args.actor_device_ids == (0,)
+        and sebulba_ppo.learner_mesh(args).devices.tolist() == jax.devices()[:learners]
+    )
 
 
 def test_a_gpu_that_jax_cannot_see_gets_a_hint(monkeypatch, capsys):
@@ -222,7 +224,8 @@ def test_each_slurm_task_opens_only_its_own_gpus(variables, gpus, monkeypatch):
 
 def test_the_process_id_is_the_one_that_jax_gives(monkeypatch):
     monkeypatch.setattr(jobs, "join", lambda _: None)
-    jobs.enter(args := sac.Args(num_processes=2, process_id=1))
+    monkeypatch.setattr(jobs, "place_in_job", "")
+    args = jobs.enter(sac.Args(num_processes=2, process_id=1), sac.__file__)
     assert args.process_id == jax.process_index() == 0
 
 

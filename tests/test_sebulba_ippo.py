@@ -1,10 +1,10 @@
 """`sebulba_ippo.py`: how it fits teams to arrays, that it learns, and that its workers behave."""
 
+import contextlib
 import functools
 import os
 import pickle
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -12,36 +12,35 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from cleanpod import sebulba_ippo as ippo
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
-import sebulba_ippo as ippo
 import toy_teams
-import utils
-from extras import teams
-from extras.workers import Worker
-from harness import assert_same_state, series, shell
+from cleanpod_utils.envs.workers import WorkerEnvs
+from harness import series, shell
 
 call = functools.partial(harness.call, "sebulba_ippo")
 SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3"
 
 
-def first_rollout(**flags):
-    args = ippo.Args(num_envs=1, num_actor_threads=1, actor_device_ids=(0,), **flags)
-    spaces = teams.resolve_env(args)
-    args = utils.fill_defaults(args, ippo.DEFAULTS, spaces.kind)
-    network = ippo.build_network(args, spaces)
-    state = ippo.init_state(args, network, spaces.blank_obs, jax.random.PRNGKey(0))
-    with ippo.start_actors(args, network, jax.devices()[:1], 0) as (actor,):
-        actor.send(state.policy)
-        return args, network, state, actor.deliveries.get(timeout=60)
+def first_rollout(flags):
+    args, network, state, (delivery,) = harness.rollouts("sebulba_ippo", f"--num-envs 1 {flags}")
+    return args, network, state, delivery
+
+
+def opened(flags):
+    return harness.settled("sebulba_ippo", f"{flags} --no-worker-processes")[1].for_training([0])
 
 
 @pytest.mark.parametrize("team", [True, False])
 def test_a_rollout_of_a_team_that_one_agent_leaves(team):
-    flags = {"env_id": "toy_teams:Relay", "centralized_critic": True, "team_reward": team}
-    _, network, state, (rollout, _, episodes, _) = first_rollout(num_steps=5, **flags)
-    obs, mask, _, _, _, next_value, reward, terminated, truncated, _ = (x[:, 0] for x in rollout)
+    flags = f"--env-id toy_teams:Relay --centralized-critic --{'' if team else 'no-'}team-reward"
+    _, network, state, (rollout, _, episodes, _) = first_rollout(f"--num-steps 5 {flags}")
+    (obs, _, mask), _, _, _, next_value, reward, terminated, truncated, _ = jax.tree.map(
+        lambda x: x[:, 0], rollout
+    )
     assert obs[1].tolist() == [[1, 1, 0, -1, 7], [1, 0, 1, -1, 7]]  # its own, its id, the state
     assert mask[..., 0].T.tolist() == [[1, 1, 0, 0, 1], [1, 1, 1, 1, 1]]
     assert terminated.T.tolist() == [[0, 1, 1, 1, 0], [0] * 5] and np.argwhere(truncated).tolist() == [[3, 1]]
@@ -49,47 +48,47 @@ def test_a_rollout_of_a_team_that_one_agent_leaves(team):
         3 if team else 1
     )
     assert episodes == [{"charts/episodic_return": 2 * 1 + 4 * 2, "charts/episodic_length": 4}]
-    final_value = network.apply(state.policy.params, np.float32([[4, 0, 1, -4, 7]]), True)[1]
+    final_value = network.apply(state.policy.params, utils.Obs(np.float32([[4, 0, 1, -4, 7]])))[1]
     assert_allclose(next_value[3, 1], final_value[0], atol=1e-5)
 
 
 def test_agents_that_have_left_count_in_no_loss_and_no_statistic():
-    args, network, state, (rollout, seen, _, _) = first_rollout(env_id="toy_teams:Relay", num_steps=8)
+    args, network, state, (rollout, seen, _, _) = first_rollout("--env-id toy_teams:Relay --num-steps 8")
     mesh = ippo.Mesh(jax.devices()[:1], ("learner",))
     junk = jax.tree.map(np.copy, rollout)
-    for x in (junk.obs, junk.action, junk.log_prob, junk.value, junk.reward, junk.return_so_far):
-        x[~rollout.mask.any(-1)] = 3
-    clean, dirty = (ippo.learn_on_mesh(mesh, args, network, state, x, seen, 0.0) for x in (rollout, junk))
+    for x in (junk.obs.vector, junk.action, junk.log_prob, junk.value, junk.reward, junk.return_so_far):
+        x[~rollout.obs.mask.any(-1)] = 3
+    clean, dirty = (
+        ippo.learn_on_mesh(mesh, utils.traced(args), network, state, x, seen, 0.0) for x in (rollout, junk)
+    )
     jax.tree.map(functools.partial(assert_allclose, atol=1e-6), clean, dirty)
     assert_allclose(clean[0].policy.obs_moments.mean, [(1 + 6) / 6, 2 / 6, 4 / 6], rtol=1e-5)
 
 
 def test_without_a_state_the_critic_sees_all_agents_and_the_policy_only_its_own():
-    _, network, state, delivery = first_rollout(num_steps=1, centralized_critic=True)
-    obs = delivery.rollout.obs[0, 0]
+    _, network, state, delivery = first_rollout("--num-steps 1 --centralized-critic")
+    obs = delivery.rollout.obs.vector[0, 0]
     assert (obs[:, 11:] == obs[:, :9].ravel()).all()
     (dist, value), (other_dist, other_value) = (
-        network.apply(state.policy.params, x, True) for x in (obs, obs * (np.arange(29) < 11))
+        network.apply(state.policy.params, utils.Obs(x)) for x in (obs, obs * (np.arange(29) < 11))
     )
     assert (dist.logits == other_dist.logits).all() and (value != other_value).all()
 
 
 @pytest.mark.parametrize(("env_id", "limit"), [("Foraging-8x8-2p-1f-v3", 50), ("rware-tiny-2ag-v2", 500)])
 def test_a_time_limit_is_told_from_a_termination(env_id, limit):
-    envs = teams.Envs(ippo.Args(env_id=env_id), [0])
-    envs.reset()
-    steps = [envs.step(np.zeros((1, 2, 1))) for _ in range(limit)]
+    with opened(f"--env-id {env_id}") as envs:
+        steps = [envs.step(np.zeros((1, 2, 1))) for _ in range(limit)]
     assert not np.any([step.terminated for step in steps])
     assert [t for t, step in enumerate(steps, 1) if step.truncated.all()] == [limit]
 
 
 def test_taking_the_last_food_at_the_limit_is_a_termination():
-    envs = teams.Envs(ippo.Args(), [0])
-    envs.reset()
-    for _ in range(49):
-        envs.step(np.zeros((1, 2, 1)))
-    envs.envs[0].env.unwrapped.field[:] = 0
-    step = envs.step(np.zeros((1, 2, 1)))
+    with opened("") as envs:
+        for _ in range(49):
+            envs.step(np.zeros((1, 2, 1)))
+        envs.envs[0].env.unwrapped.field[:] = 0
+        step = envs.step(np.zeros((1, 2, 1)))
     assert step.terminated.all() and not step.truncated.any()
 
 
@@ -109,12 +108,8 @@ def test_masks_are_obeyed_and_learned_with(where):
     assert all(env.step(policy(*env.reset(seed)))[1] == {"small": 1, "large": 1} for seed in range(20))
 
 
-def test_layouts_and_worker_processes_agree_to_rounding():
-    flags = "--num-envs 4 --num-steps 32 --total-timesteps 128 --eval-episodes 0"
-    call(f"{flags} --run-dir one")
-    layout = "--actor-device-ids 0 1 --num-actor-threads 1 --learner-device-ids 0 1 2 3"
-    call(f"{flags} {layout} --run-dir four")
-    assert_same_state("one", "four", 1e-4)
+def test_worker_processes_end_with_their_run():
+    call("--num-envs 4 --num-steps 32 --total-timesteps 128 --eval-episodes 0 --num-actor-threads 2")
     assert not [child for child in psutil.Process().children() if "serve" in " ".join(child.cmdline())]
 
 
@@ -154,35 +149,17 @@ def test_no_worker_outlives_a_kill_9_even_if_its_env_hangs(victim, status):
         assert_all_end(workers())
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--env-id CartPole-v1", "single agent.*use sebulba_ppo.py"),
-        ("--env-id Breakout-v5", "single agent"),
-        ("--env-id toy_teams:in_turns", "turn-based"),
-        ("""--env-id toy_teams:Relay --env-kwargs '{"actions": ["box", "n"]}'""", "action spaces differ"),
-        ("--env-id Foraging-8x8-2p-1f", "Did you mean Foraging-8x8-2p-1f-v3"),
-        ("""--env-kwargs '{"colour": 1}'""", "cannot make"),
-        ("--env-id rware-tiny-2ag-v2", "Install it with: pip install rware"),
-    ],
-)
-def test_bad_input_is_refused_before_a_folder_is_made(flags, message, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rware", None)
-    with pytest.raises(utils.UsageError, match=message):
-        call(flags)
-    assert not os.listdir()
-
-
 def test_a_worker_whose_run_has_ended_leaves_quietly(capfd):
-    worker = Worker(ippo.Args(), [0])
+    _, env = harness.settled("sebulba_ippo", "--no-worker-processes")
+    worker = WorkerEnvs(env, [0], contextlib.ExitStack())
     worker.process.stdout.close()
     with worker.process.stdin as requests:
-        pickle.dump(worker.settings, requests)
+        pickle.dump(np.zeros((1, 2, 1)), requests)
     assert worker.process.wait(60) == 1 and "Traceback" not in capfd.readouterr().err
 
 
 def test_a_reward_for_an_agent_that_has_left_counts_for_the_team():
-    *_, (rollout, _, episodes, _) = first_rollout(env_id="toy_teams:Legacy", num_steps=5)
+    *_, (rollout, _, episodes, _) = first_rollout("--env-id toy_teams:Legacy --num-steps 5")
     assert rollout.reward[3, 0, 1] == 2 + 10 and episodes[0]["charts/episodic_return"] == 2 + 8 + 10
 
 

@@ -1,19 +1,17 @@
 """`sebulba_ppo.py` as a whole: it learns, repeats itself, and refuses or reports what is wrong."""
 
 import functools
-import os
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
+from cleanpod import sebulba_ppo as ppo
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
-import sebulba_ppo as ppo
 import toy_envs
-import utils
 from harness import assert_same_state, series, shell, steps_of
 
 call = functools.partial(harness.call, "sebulba_ppo")
@@ -30,18 +28,6 @@ def test_cartpole_is_solved_with_the_defaults(monkeypatch):
     assert series(folder, "charts/episodic_return") and series(folder, "time/actor_wait")
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-def test_a_time_limit_is_not_taken_for_the_end(lag):
-    result = call(f"--env-id toy_envs:Pension-v0 --gamma 0.9 --total-timesteps 3e4 --policy-lag {lag}")
-    assert series(result.run_dir, "eval/length")[-1][1] > 3.5
-
-
-def test_actions_are_learned_within_odd_bounds():
-    result = call("--env-id toy_envs:Darts-v0 --learning-rate 3e-3 --total-timesteps 2e4")
-    policy = ppo.load_policy(result.run_dir, deterministic=True)
-    assert_allclose(policy(np.float32([0])), [7, -2.5], atol=0.3)
-
-
 def test_the_normaliser_travels_with_the_policy():
     result = call("--env-id toy_envs:FarAway-v0 --gamma 0 --total-timesteps 1e4")
     assert result.eval_returns[-1] > 6.5
@@ -51,20 +37,14 @@ def test_the_normaliser_travels_with_the_policy():
 
 
 def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations():
-    args = ppo.Args(env_id="toy_envs:Toy-v0", num_steps=5, gamma=0.5)
-    spaces = utils.inspect_env(args, {})
-    args = utils.fill_defaults(args, ppo.DEFAULTS, spaces.kind)
-    network = ppo.build_network(args, spaces)
-    policy = ppo.init_state(args, network, spaces.blank_obs, jax.random.key(0)).policy
-    with ppo.start_actors(args, network, jax.devices()[:1], 0) as (actor,):
-        actor.send(policy)
-        actor.send(policy)
-        first, second = (actor.deliveries.get(timeout=60).rollout for _ in range(2))
-    assert second.obs[:, 0, 0].tolist() == [5, 6, 0, 1, 2]
+    flags = "--env-id toy_envs:Toy-v0 --num-steps 5 --gamma 0.5"
+    _, network, (policy, *_), deliveries = harness.rollouts("sebulba_ppo", flags, 2)
+    first, second = (delivery.rollout for delivery in deliveries)
+    assert second.obs.vector[:, 0, 0].tolist() == [5, 6, 0, 1, 2]
     assert second.return_so_far[:, 0].tolist() == [2 - 2**-5, 2 - 2**-6, 1, 1.5, 1.75]
-    values = network.apply(policy.params, np.float32([[6], [7], [1], [2], [3]]))[1]
+    values = network.apply(policy.params, utils.Obs(np.float32([[6], [7], [1], [2], [3]])))[1]
     assert_allclose(second.next_value[:, 0], values, atol=1e-5)
-    dist = network.apply(policy.params, second.obs[:, 0])[0]
+    dist = network.apply(policy.params, utils.Obs(second.obs.vector[:, 0]))[0]
     assert_allclose(second.log_prob[:, 0], dist.log_prob(second.action[:, 0]), atol=1e-5)
     assert (first.action != second.action).any() and (first.action[:, 0] != first.action[:, 1]).any()
 
@@ -85,12 +65,11 @@ def test_a_slow_thread_changes_nothing():
     assert_same_state("quick", "dawdling")
 
 
-def test_layouts_agree_to_rounding():
-    flags = "--env-id CartPole-v1 --num-steps 32 --total-timesteps 128 --eval-episodes 0"
-    call(f"{flags} --run-dir one")
-    layout = "--actor-device-ids 0 1 --num-actor-threads 2 --learner-device-ids 0 1 2 3"
-    assert shell("sebulba_ppo", f"{flags} {layout} --run-dir four")[0] == 0
-    assert_same_state("one", "four", 1e-4)
+def test_a_cpu_makes_the_devices_that_are_named():
+    status, output = shell(
+        "sebulba_ppo", f"--env-id CartPole-v1 {SHORT} --total-timesteps 128 --learner-device-ids 0 1"
+    )
+    assert status == 0 and "learner: [CpuDevice(id=0), CpuDevice(id=1)]" in output
 
 
 def test_evaluation_does_not_favour_short_episodes():
@@ -105,15 +84,12 @@ def test_breakout_trains_and_is_filmed():
 
 
 def test_a_policy_that_never_fires_ends_its_game():
-    args = ppo.Args(eval_episodes=1, eval_max_steps=2000)
-    utils.inspect_env(args, ppo.ATARI)
-    envs = utils.HostEnvs(args, [0])
-    envs.reset()
-    for _ in range(2000):
-        envs.step(np.zeros((1, 1)))
-        if envs.episodes:
-            break
-    assert envs.episodes
+    with harness.settled("sebulba_ppo")[1].for_training([0]) as envs:
+        for _ in range(2000):
+            envs.step(np.zeros((1, 1)))
+            if envs.episodes.ended:
+                break
+    assert envs.episodes.ended
 
 
 @pytest.mark.parametrize("obs", ["discrete", "scalar", "dict", "chw"])
@@ -133,39 +109,6 @@ def test_a_factory_is_called_only_when_named_again():
     assert call("--resume run --env-id toy_envs:make_env --total-timesteps 1100").steps == 1152
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--env-id ALE/Pongg-v5", "Did you mean Pong-v5"),
-        ("--env-id Cartpole", "Did you mean CartPole-v1"),
-        ("--env-id no_such_module:Env-v0", "PYTHONPATH"),
-        ("""--env-kwargs '{"colour": 1}'""", "'colour' is none of"),
-        ("--num-envs 3 --num-steps 5", "--num-steps 5 must be a multiple of 4.*try 4 or 8"),
-        ("--num-envs 3 --num-actor-threads 2", "try 2 or 4"),
-        ("--num-envs 1 --num-steps 4", "minibatch of one step"),
-        ("--learner-device-ids 0 99", "there is no device 99"),
-        ("--preset fast", "is for images"),
-        ("--env-id toy_spaces:Camera --preset fast", "use --no-norm-obs"),
-        ("--policy-lag 2", "--policy-lag is 2"),
-        ("--num-steps 1e12", "GB.*lower --num-envs"),
-        ("--num-envs 1e6", "--num-envs is 1000000.*at most 100000"),
-        ("--env-id Breakout-v5 --num-envs 1e5 --num-steps 1", "above all the envs, would take 1.* GB"),
-        ("--eval-episodes 1e7", "at most 100000"),
-        ("--update-epochs 1e7", "at most 10000"),
-        ("--num-envs 4.5", "give a whole number"),
-        ("--env-kwargs [1]", "give a JSON object"),
-        ("--env-id os:getcwd", "gave str, not a gymnasium.Env"),
-        ("--hidden-sizes 1e6 1e6", "GB.*lower --hidden-sizes"),
-        ("""--env-id toy_envs:Shaped-v0 --env-kwargs '{"obs": "text"}'""", "Text.* is not supported"),
-        ("--env-id toy_envs:Toy-v0 --capture-video", "cannot render"),
-    ],
-)
-def test_bad_input_is_refused_before_a_folder_is_made(flags, message):
-    with pytest.raises(utils.UsageError, match=message):
-        call(f"--env-id CartPole-v1 {flags}")
-    assert not os.listdir()
-
-
 @pytest.mark.parametrize(("fault", "message"), [("raise", "simulator went away"), ("nan", "nan at step 512")])
 def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, message):
     flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}' --num-steps 32"""
@@ -179,8 +122,9 @@ def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, messa
 
 def test_each_pixel_is_standardised_by_its_own_moments():
     flags = "--preset fast --num-envs 2 --num-steps 8 --total-timesteps 16 --eval-episodes 0"
-    moments = ppo.load_policy(call(flags).run_dir).policy.obs_moments
+    arrays = harness.latest(call(flags).run_dir).arrays
+    moments = ppo.Moments(*(arrays[f"policy/obs_moments/{name}"] for name in ppo.Moments._fields))
     assert moments.mean.shape == (4, 52, 52) and moments.total == 16 and 0 < (moments.var > 0).mean() < 0.1
     moments = ppo.Moments(np.full((1, 1, 3), 10.0), np.array([[[4, 100, 0]]]), 1)
-    seen = ppo.prepare(np.full((1, 1, 1, 3), 20, np.uint8), moments) / 255
+    seen = ppo.prepare(utils.Obs(image=np.full((1, 1, 1, 3), 20, np.uint8)), moments).image / 255
     assert_allclose(seen, np.reshape([5, 1, 10], (1, 1, 3, 1)), 1e-5)

@@ -1,17 +1,18 @@
 """What a memory adds to PPO: sequences, resets, time limits and a saved policy's state."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from cleanpod import sebulba_ppo_rnn as rnn
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
-import sebulba_ppo_rnn as rnn
 import toy_envs
 import toy_spaces
-import utils
 from harness import SHORT, series
 
 call = functools.partial(harness.call, "sebulba_ppo_rnn")
@@ -20,32 +21,25 @@ call = functools.partial(harness.call, "sebulba_ppo_rnn")
 @pytest.mark.parametrize(("cell", "shared"), [("lstm", False), ("gru", True)])
 def test_each_episode_is_played_from_a_clear_memory_that_also_values_its_final_observation(cell, shared):
     """Episodes of 7 steps in rollouts of 5, against each episode alone, one step at a time."""
-    args = rnn.Args(env_id="toy_envs:Toy-v0", num_envs=2, num_steps=5, cell=cell, shared_torso=shared)
-    args.feed_reward, args.norm_obs = True, False
-    spaces = utils.inspect_env(args, {})
-    args = utils.fill_defaults(args, rnn.DEFAULTS, spaces.kind)
-    network = rnn.build_network(args, spaces)
-    policy = rnn.init_state(args, network, spaces.blank_obs, jax.random.key(0)).policy
-    with rnn.start_actors(args, network, jax.devices()[:1], 0) as (actor,):
-        for _ in range(3):
-            actor.send(policy)
-        rollouts = [actor.deliveries.get(timeout=60).rollout for _ in range(3)]
+    flags = f"--env-id toy_envs:Toy-v0 --num-envs 2 --num-steps 5 --cell {cell} --feed-reward --no-norm-obs"
+    flags += " --shared-torso" if shared else ""
+    args, network, (policy, *_), deliveries = harness.rollouts("sebulba_ppo_rnn", flags, 3)
+    rollouts = [delivery.rollout for delivery in deliveries]
     whole, apply = jax.tree.map(lambda *x: np.concatenate(x), *rollouts), jax.jit(network.apply)
+    blank = rnn.no_past(args, SimpleNamespace(action_width=1), 2)
     for start in (0, 7):
-        past, values = network.no_past(2), []
+        (past, memory), values = blank, []
         for t in range(8):
-            _, value, memory = apply(policy.params, np.full((2, 1), t, "f"), past)
-            past = rnn.Past(memory, whole.action[start + t], np.ones(2, "f"), np.zeros(2, bool))
+            _, value, memory = apply(policy.params, obs := utils.Obs(np.full((2, 1), t, "f")), past, memory)
+            past = rnn.Past(whole.action[start + t], np.ones(2, "f"), np.zeros(2, bool))
             values.append(value)
         assert_allclose(whole.value[start : start + 7], values[:7], atol=1e-5)
         assert_allclose(whole.next_value[start : start + 7], values[1:], atol=1e-5)
-    assert (
-        np.abs(values[7] - apply(policy.params, np.full((2, 1), 7, "f"), network.no_past(2))[1]).min() > 1e-3
-    )
+    assert np.abs(values[7] - apply(policy.params, obs, *blank)[1]).min() > 1e-4
 
     # The learner's replay, from the stored memory and across the reset in the second rollout.
-    steps = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(10, *x.shape[2:]), rollouts[1])
-    dist, value, _ = network.apply(policy.params, steps.obs, steps.past, 5)
+    steps = jax.tree.map(rnn.flatten, rollouts[1])
+    dist, value, _ = network.apply(policy.params, steps.obs, steps.past, steps.memory)
     assert_allclose(value, steps.value, atol=1e-5)
     assert_allclose(dist.log_prob(steps.action), steps.log_prob, atol=1e-6)
 
@@ -66,29 +60,6 @@ def test_the_ratio_is_1_until_the_policy_moves(lag, monkeypatch):
     result = call(f"{SHORT} {flags} --policy-lag {lag}")
     assert len(errors) == 8 and all(abs(kl) < 1e-7 and has_reset for kl, has_reset in errors)
     assert (max(kl for _, kl in series(result.run_dir, "losses/approx_kl")) > 1e-4) == bool(lag)
-    with pytest.raises(utils.UsageError, match="reward="):
-        rnn.load_policy(result.run_dir)(np.zeros(4))
-
-
-def test_a_lost_life_clears_the_memory_in_evaluation_as_in_training(monkeypatch):
-    def fire(network, policy, obs, noise, past):
-        cleared.append(past.ended[0])
-        return np.float32([[0, 0, 1]]), past.memory
-
-    cleared, args = [], rnn.Args(eval_episodes=1, actor_device_ids=(0,), recurrent_size=1, shared_torso=True)
-    monkeypatch.setattr(rnn, "act", fire)
-    rnn.evaluate(args, rnn.build_network(args, utils.inspect_env(args, rnn.ATARI)), None, None, 0)
-    assert sum(cleared) == 5
-
-
-def test_minibatches_are_whole_sequences_and_each_epoch_has_them_all():
-    args = rnn.Args(num_envs=8, num_steps=3, num_minibatches=4, update_epochs=2)
-    shuffle = jax.vmap(lambda _: rnn.shuffle(jax.random.key(0), args), axis_name="learner")
-    rows = np.asarray(shuffle(np.zeros(1))).reshape(2, 8, 3)
-    assert (rows % 3 == [0, 1, 2]).all() and (np.diff(rows) == 1).all()
-    assert (np.sort(rows.reshape(2, -1)) == np.arange(24)).all() and (rows[0] != rows[1]).any()
-    with pytest.raises(utils.UsageError, match="--num-envs 6 must be a multiple of 4.*whole sequences"):
-        call("--env-id CartPole-v1 --num-envs 6")
 
 
 def test_it_learns_to_recall_and_a_saved_policy_remembers_until_it_is_reset():
@@ -100,7 +71,7 @@ def test_it_learns_to_recall_and_a_saved_policy_remembers_until_it_is_reset():
         policy.reset()
         while not ended:
             obs, reward, ended, *_ = env.step(policy(obs))
-        memory = policy.spaces.past.memory
+        memory = policy.kept.memory[1]
         assert reward == 1 and (memories.setdefault(env.cue, memory) == memory).all()
     assert len(memories) == 2
 

@@ -1,24 +1,20 @@
 """Composite actions, masks, mixed observations and stacked frames, from the env to a saved policy."""
 
-import contextlib
-import importlib
 import itertools
 import json
-import os
 
 import gymnasium as gym
 import jax
 import numpy as np
 import pytest
+from cleanpod import sebulba_ppo as ppo
 from gymnasium.spaces import Box
 from numpy.testing import assert_allclose
 
-import sac
-import sebulba_ppo as ppo
+import cleanpod_utils as utils
 import toy_spaces
-import utils
-from extras.spaces import Spaces
-from harness import QUICK, call, series
+from cleanpod_utils.envs.actions import by_row
+from harness import QUICK, call, module_of, series, settled, spaces_of
 
 LEARN = {
     "sebulba_ppo": "--num-envs 4 --num-steps 32 --learning-rate 3e-3 --total-timesteps 6144",
@@ -37,7 +33,7 @@ def learned(script, env, flags="", **options):
     steps = call(script, f"{LEARN[script]} {named} --gamma 0 --eval-episodes 2 {flags} --run-dir run").steps
     last = call(script, f"--resume run {named} --total-timesteps {steps + 1}").eval_returns[-1]
     assert call(script, f"--evaluate run {named}").eval_returns == [last]
-    policy = importlib.import_module(script).load_policy("run", deterministic=True)
+    policy = module_of(script).load_policy("run", deterministic=True)
     env, score = getattr(toy_spaces, env)(**options), 0
     for seed in range(4):
         obs, _ = env.reset(seed=seed)
@@ -50,18 +46,20 @@ def learned(script, env, flags="", **options):
 
 
 @pytest.mark.parametrize("name", ["multi", "binary", "integers", "nested"])
-@pytest.mark.parametrize("script", [ppo, sac])
-def test_the_networks_choices_are_the_spaces_actions_one_for_one(script, name):
+@pytest.mark.parametrize("factored", [True, False])
+def test_the_networks_choices_are_the_spaces_actions_one_for_one(factored, name):
     space = toy_spaces.ACTIONS[name]
-    spaces = Spaces.read(script.Args(), Box(0, 1), space)
-    choices = itertools.product(*map(range, spaces.sizes or [spaces.num_actions]))
-    actions = [spaces.env_action(choice) for choice in choices]
+    spaces = spaces_of(Box(0, 1), space, factored=factored)
+    choices = np.array(list(itertools.product(*map(range, spaces.sizes or [spaces.num_actions]))))
+    actions = by_row(spaces.env_actions(choices), len(choices))
     assert all(map(space.contains, actions))
     assert len(actions) == len(set(map(repr, actions))) == {"binary": 8, "integers": 9}.get(name, 24)
 
 
 def test_float_parts_span_their_own_bounds():
-    action = Spaces.read(ppo.Args(), Box(0, 1), toy_spaces.ACTIONS["floats"]).env_action([-1, 0.5, 9])
+    (action,) = by_row(
+        spaces_of(Box(0, 1), toy_spaces.ACTIONS["floats"]).env_actions(np.array([[-1, 0.5, 9]])), 1
+    )
     assert action["arm"].tolist() == [2, 3.5] and action["grip"] == (-1,)
     assert toy_spaces.ACTIONS["floats"].contains(action)
 
@@ -86,11 +84,6 @@ def test_a_masked_action_is_never_taken_and_the_rest_are_learned(where):
             ppo.load_policy("run")(np.float32([0, 1]))
 
 
-def test_a_script_that_cannot_use_a_mask_says_so_once(capsys):
-    utils.inspect_env(sac.Args(env_id="toy_spaces:Jobs", env_kwargs={"mask": "info"}), {})
-    assert capsys.readouterr().err.count("cannot use the env's action mask") == 1
-
-
 def test_an_image_beside_a_vector_is_learned_without_the_text(capsys):
     assert (
         learned("sebulba_ppo", "Camera", "--learning-rate 1e-3 --clip-coef 0.2 --total-timesteps 2560") == 7
@@ -99,23 +92,22 @@ def test_an_image_beside_a_vector_is_learned_without_the_text(capsys):
     assert "['task'] is text, and is left out" in output and "a 20 x 20 image of 1 channel" in output
 
 
-def test_packing_gives_back_each_frames_image_and_vector_and_the_mask():
-    env, args = toy_spaces.Camera(), ppo.Args(frame_stack=2)
-    spaces = Spaces.read(args, env.observation_space, env.action_space, "info", 4)
-    for depth, angle in ((2, 0.3), (10, -0.7)):
-        obs = spaces.remember({"camera": np.full((20, 20, 1), depth), "joints": [angle]}, [1, 0, 0, 1])
-    (image, vector), mask = jax.jit(spaces.packing.split)(ppo.prepare(obs, None))
+def test_an_observation_has_each_frames_image_and_vector_and_the_newest_mask():
+    env = toy_spaces.Camera()
+    spaces = spaces_of(env.observation_space, env.action_space, "info", np.ones(4), frames=2)
+    first = spaces.observe({"camera": np.full((20, 20, 1), 2), "joints": [0.3]}, [1, 1, 0, 0])
+    second = spaces.observe({"camera": np.full((20, 20, 1), 10), "joints": [-0.7]}, [1, 0, 0, 1])
+    vector, image, mask = ppo.prepare(spaces.follow(first, second), None)
     assert image.shape == (1, 20, 20, 2) and (image == np.array([51, 255])).all()
     assert (vector == np.float32([[0.3, -0.7]])).all() and mask.tolist() == [[True, False, False, True]]
 
 
 def test_stacked_frames_start_anew_with_each_episode():
-    args = ppo.Args(env_id="toy_envs:Toy-v0", env_backend="gymnasium", frame_stack=3)
-    with contextlib.closing(utils.open_envs(args, [0])) as envs:
-        assert envs.reset().tolist() == [[0, 0, 0]]
+    with settled("sebulba_ppo", "--env-id toy_envs:Toy-v0 --frame-stack 3")[1].for_training([0]) as envs:
+        assert envs.obs.vector.tolist() == [[0, 0, 0]]
         steps = [envs.step(np.zeros((1, 1))) for _ in range(8)]
-    assert [s.obs[0].tolist() for s in steps[5:]] == [[4, 5, 6], [0, 0, 0], [0, 0, 1]]
-    assert steps[6].final_obs.tolist() == [[5, 6, 7]]
+    assert [s.obs.vector[0].tolist() for s in steps[5:]] == [[4, 5, 6], [0, 0, 0], [0, 0, 1]]
+    assert steps[6].final_obs.vector.tolist() == [[5, 6, 7]]
 
 
 def test_stacked_frames_are_a_memory():
@@ -135,21 +127,5 @@ def test_stacked_frames_are_a_memory():
     ],
 )
 def test_how_a_grid_is_read(space, layout, seen):
-    assert Spaces.read(ppo.Args(obs_layout=layout), space, gym.spaces.Discrete(2)).blank_obs[0].shape == seen
-
-
-@pytest.mark.parametrize(
-    ("script", "flags", "message"),
-    [
-        ("sebulba_ppo", flags_for("Aim", action="mixed"), "Tuple.* is not supported.*TransformAction"),
-        ("r2d2", flags_for("Aim", action="vast"), "2,048 choices, and this script takes 1,024"),
-        ("sebulba_ppo", f"{flags_for('Cue')} --action-mask", "needs action_masks"),
-        ("sebulba_ppo", flags_for("Rough", fault="category"), r"\['eye'\] is 2, outside"),
-        ("sebulba_ppo", flags_for("Rough", fault="bright"), r"\['eye'\] has pixels from 30 to 200"),
-        ("sac", flags_for("Rough", fault="faint"), r"\['eye'\] has pixels from 0.1 to 0.4"),
-    ],
-)
-def test_what_would_be_misread_is_refused_before_a_folder_is_made(script, flags, message):
-    with pytest.raises(utils.UsageError, match=message):
-        call(script, flags)
-    assert not os.listdir()
+    (blank,) = jax.tree.leaves(spaces_of(space, gym.spaces.Discrete(2), layout=layout).blank_obs)
+    assert blank[0].shape == seen

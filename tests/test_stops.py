@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import cleanpod_utils as utils
 import harness
-import utils
-from extras import saved
+from cleanpod_utils import checkpoints
 from harness import CYCLE, ENDLESS, QUICK, assert_one_curve, latest, steps_of, wait_for
 
 pytestmark = pytest.mark.processes
@@ -109,11 +109,12 @@ def test_kill_9_at_random_moments_loses_nothing_that_was_saved():
             wait_for(Path("run/args.json").exists, process)  # the first round ends before any checkpoint
             if round:
                 wait_for(
-                    lambda last=reached: max(saved.checkpoint_files(Path("run")), default=0) > last, process
+                    lambda last=reached: max(checkpoints.checkpoint_files(Path("run")), default=0) > last,
+                    process,
                 )
                 time.sleep(rng.uniform(0, 0.2))
         if round:
-            assert latest("run").meta["step"] == max(saved.checkpoint_files(Path("run"))) > reached
+            assert latest("run").meta["step"] == max(checkpoints.checkpoint_files(Path("run"))) > reached
             reached = latest("run").meta["step"]
     assert call(f"--resume run --total-timesteps {reached + 1}").steps == reached + CYCLE
     assert_one_curve("run")

@@ -6,17 +6,21 @@ policies in some episodes, and the losses of one more cycle. To keep the archive
 each CNN were set to zero before training.
 """
 
-import importlib
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from cleanpod._cli import export
 
-from harness import assert_one_curve, call, contents, series
+import cleanpod_utils as utils
+from cleanpod_utils import replay_file
+from harness import assert_one_curve, call, contents, examples, latest, module_of, series, settled
 
 STORED = Path(__file__).with_name("stored")
 POLICIES = {
@@ -60,7 +64,7 @@ def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, 
     shutil.copytree(stored / name, "run")
     before = contents("run")
     for which, options in POLICIES.items():
-        policy, actions = importlib.import_module(run["script"]).load_policy("run", **options), []
+        policy, actions = module_of(run["script"]).load_policy("run", **options), []
         for episode in run["episodes"]:
             policy.reset()
             actions += [policy(**as_arrays(step)) for step in episode]
@@ -71,8 +75,64 @@ def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, 
 
     call(run["script"], f"--resume run --env-id {run['env_id']} --total-timesteps 640")
     for tag, loss in run["next_losses"].items():
-        if tag != "losses/policy_norm" or "format_1" not in name:  # where it counted the normaliser too
+        has_changed = tag == "losses/policy_norm" and "format_1" in name  # it counted the normaliser too
+        if not has_changed and not name.endswith("image_and_vector"):  # whose replay now holds a little more
             assert dict(series("run", tag))[640] == pytest.approx(loss, rel=2e-3, abs=1e-5), tag
     assert ("replay restored" in capsys.readouterr().out) == ("--save-replay" in run["flags"])
     assert Path("run/metrics.csv").read_bytes().startswith(before[Path("run/metrics.csv")])
     assert_one_curve("run")
+
+
+@pytest.mark.parametrize("script", ["sac", "r2d2"])
+def test_a_replay_whose_vectors_were_bytes_of_images_comes_back_whole(script, stored):
+    """The env pays for naming a cue, half of which is in each of the newest frame's two parts."""
+    run = RUNS[f"format_2/{script}_image_and_vector"]
+    stride = "--sequence-stride 2" if script == "r2d2" else ""
+    args, env = settled(script, f"--env-id {run['env_id']} {run['flags']} {stride}")
+    replay, path = (
+        module_of(script).Replay(args, env),
+        stored / f"format_2/{script}_image_and_vector/replay.npz",
+    )
+    assert replay_file.load_replay(path, replay.arrays(), env.spaces)
+    if script == "sac":
+        obs, action, reward, _, next_obs, _ = replay.sample(np.random.default_rng(0), (2000,))
+        action, old_reward = action[:, 0], np.load(path)["steps/0"]["reward"]
+        assert (next_obs.image[:, 0] == obs.image[:, 1]).all() and (
+            next_obs.vector[:, 0] == obs.vector[:, 1]
+        ).all()
+        assert (replay.steps.reward == old_reward).all()
+    else:
+        _, (rows, _, _) = replay.sample(np.random.default_rng(0), 1, 200)
+        obs, action, reward = jax.tree.map(
+            lambda x: x[rows.is_step], (rows.inputs.obs, rows.action, rows.reward)
+        )
+        assert (replay.weights == np.load(path)["weights/0"]).all()
+    cue = 2 * (obs.image[:, 1, 0, 0] > 0) + (obs.vector[:, 1] > 0)
+    assert (reward == (action == cue)).all() and len(set(cue)) == 4 and 0.1 < reward.mean() < 0.9
+
+
+def test_the_documented_onnx_example_runs_without_jax_on_a_run_of_format_1(stored, capsys):
+    export.main(stored / "format_1/ppo", Path("policy.onnx"), best=True)
+    assert "another sebulba_ppo.py trained this run" in capsys.readouterr().err
+    run = RUNS["format_1/ppo"]
+    (example,) = examples("results.md", "python")
+    observations = [step["obs"] for episode in run["episodes"] for step in episode]
+    program = f"import sys; sys.modules['jax'] = None\n{example}\n"
+    program += f"print(session.run(['action'], {{'obs': {observations}}})[0].tolist())"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == run["actions"]["best"]
+
+
+def test_a_run_of_format_1_that_died_before_its_first_checkpoint_restarts(stored):
+    shutil.copytree(stored / "format_1/ppo", "run", ignore=shutil.ignore_patterns("checkpoints", "events*"))
+    with pytest.raises(utils.UsageError, match="no checkpoint"):
+        call("sebulba_ppo", "--resume run")
+    Path("run/metrics.csv").write_text("step,seconds,tag,value\n")
+    assert call("sebulba_ppo", "--resume run --total-timesteps 128").steps == 128
+
+
+def test_a_flag_that_came_later_cannot_change_a_stored_network(stored):
+    shutil.copytree(stored / "format_1/r2d2", "run")
+    with pytest.raises(utils.UsageError, match="--motion-gain would change.*trained with 0"):
+        call("r2d2", "--resume run --motion-gain 2")
+    call("r2d2", "--resume run --preset fast --total-timesteps 513 --eval-episodes 0")
+    assert latest("run").meta["args"].items() >= {("motion_gain", 0), ("adam_eps", 1e-3)}

@@ -166,7 +166,9 @@ class Rough(Cue):
             self.reset = lambda: Cue.reset(self)
 
     def show(self):
-        pixels = np.linspace(*((30, 200) if self.fault == "bright" else (0.1, 0.4)), 36 * 36)
+        pixels = np.linspace(*((30, 200) if self.fault == "bright" else (0.1, 0.4)), 36 * 36).reshape(
+            36, 36, 1
+        )
         shown = {"category": 2, "bright": pixels, "faint": pixels}.get(self.fault, super().show())
         return {"eye": shown * np.nan if self.fault == "nan" and self.t == self.limit else shown}
 

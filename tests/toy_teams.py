@@ -10,6 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
+import toy_envs
+
 BLANK = Box(0, 9, (1,), np.float32)
 
 
@@ -165,3 +167,26 @@ class Legacy(Relay):
     def step(self, actions):
         obs, rewards, *rest = super().step(actions)
         return obs, rewards | ({0: 10} if self.t == 4 else {}), *rest
+
+
+class Pair(gym.Env):
+    """Two agents with a game each."""
+
+    def __init__(self, *games):
+        self.games = games
+        self.observation_space = Tuple(game.observation_space for game in games)
+        self.action_space = Tuple(game.action_space for game in games)
+
+    def reset(self, *, seed=None, options=None):
+        return tuple(game.reset(seed=seed)[0] for game in self.games), {}
+
+    def step(self, action):
+        return *zip(*(game.step(own)[:4] for game, own in zip(self.games, action))), {}
+
+
+def pensions():
+    return Pair(toy_envs.Pension(), toy_envs.Pension())
+
+
+def darts():
+    return Pair(toy_envs.Darts(), toy_envs.Darts())

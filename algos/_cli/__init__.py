@@ -1,0 +1,1 @@
+"""The `cleanpod` command. No script imports it."""

@@ -1,0 +1,24 @@
+"""`cleanpod fork`: a copy of a script with the shared code, which no upgrade of cleanpod changes."""
+
+from pathlib import Path
+
+import cleanpod_utils
+
+SHARED = Path(cleanpod_utils.__file__).parent
+SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.parent.glob("[a-z]*.py"))}
+
+
+def fork(script: str, folder: Path) -> None:
+    """Several forks may share a folder, and nothing is overwritten."""
+    copy = folder / f"{script}.py"
+    if copy.exists() or copy.is_symlink():
+        raise FileExistsError(f"{copy} exists already")
+    sources = {folder / path.relative_to(SHARED.parent): path for path in SHARED.rglob("*.py")}
+    for path, source in sources.items():
+        if path.is_symlink() or path.exists() and path.read_bytes() != source.read_bytes():
+            raise FileExistsError(f"{path} exists already, and differs from ours")
+    for path, source in (sources | {copy: SCRIPTS[script]}).items():
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(source.read_bytes())
+    print(f"wrote {copy}; run it with python")

@@ -1,0 +1,40 @@
+"""What every script needs and no algorithm decides: flags, envs, the run folder, playing episodes.
+
+args, saved = utils.start(args, __file__)                   # the flags, and the run that they name
+args, env = utils.find_env(args, saved, ATARI)              # env.spaces; env.for_training(seeds).step(...)
+args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+with utils.Run(args, __file__, state, env.spaces) as run:   # resumes, and saves however it ends
+    ...                                                     # run.evaluate(...), run.end_cycle(...)
+"""
+
+# ruff: noqa: F401, I001
+
+# Flags. A script's Args extend RunArgs or HostArgs. Count, Fraction and so on are types with a range.
+from .command_line import cli, parse_flags
+from .flags import AUTO, Count, Fraction, HostArgs, Positive, RunArgs, Steps, Usual, Weight
+from .flags import fill_defaults, traced
+from .launch import start
+
+# Envs. A network gets an Obs(vector, image, mask), and gives indices or numbers in [-1, 1].
+from .envs.find import find_env, find_team
+from .envs.host import Envs, Episode, HostEnv, seed_for
+from .envs.jax_envs import JaxEnv, find_jax_env
+from .envs.spaces import Obs, Spaces, Step
+from .envs.team_spaces import TeamSpaces
+
+# The run folder.
+from .checkpoints import Checkpoint, load_checkpoint
+from .run import Run
+
+# Playing. A script says how as a Player, which serves evaluation, `load_policy` and export.
+from .evaluation import Evaluation, Result, evaluate_saved, report
+from .policy import Player, SavedPolicy, SavedTeamPolicy
+from .video import recording
+
+# Refusing bad input. A UsageError ends a command with its message and status 2.
+from .errors import UsageError, require
+from .limits import bytes_of, require_memory, require_multiple
+
+# Arrays and devices.
+from .arrays import Array, Tree, named_leaves, require_finite
+from .cpu import make_cpu_devices

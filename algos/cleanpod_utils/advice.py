@@ -1,0 +1,39 @@
+"""What a run tells of its layout at the start, and of what limited it at the end."""
+
+import math
+import os
+import shutil
+
+import jax
+
+from .flags import HostArgs, RunArgs
+
+
+def layout(args: RunArgs) -> list[str]:
+    devices = jax.local_devices()
+    lines = [f"learner: {[devices[i] for i in args.learner_device_ids]}"]
+    if isinstance(args, HostArgs):
+        homes = [devices[i] for i in args.actor_device_ids]
+        threads = f"{args.num_actor_threads} thread(s) on each of {homes}"
+        lines.append(f"actors: {args.num_envs} envs, {threads}, policy lag {args.policy_lag}")
+    if jax.default_backend() == "gpu" and args.preset == "textbook" and not args.resume:
+        lines.append("hint: the defaults are sized for a CPU, and may leave this GPU idle; try --preset gpu")
+    if jax.default_backend() == "cpu" and shutil.which("nvidia-smi") and "JAX_PLATFORMS" not in os.environ:
+        lines.append("hint: JAX does not see this machine's NVIDIA GPU; try: pip install 'jax[cuda12]'")
+    return lines
+
+
+def bottleneck(args: HostArgs, actors_waited: float, learner_waited: float) -> str:
+    """One line on which side limited the run, and what to try."""
+    cures = ["--policy-lag 1"] if args.policy_lag == 0 else []
+    if actors_waited > learner_waited:
+        side = "the learner"
+        cures += ["more --learner-device-ids", "fewer updates"]
+    else:
+        side = "the actors"
+        cures += ["more --num-envs", "more --num-actor-threads"]
+        if args.env_backend == "gymnasium" and not args.worker_processes:  # such envs hold the GIL
+            threads = math.gcd(args.num_envs, os.cpu_count() or 1)
+            cures.insert(0, f"--worker-processes --num-actor-threads {threads}")
+    waits = f"each cycle, actors waited {actors_waited:.3f} s and the learner {learner_waited:.3f} s"
+    return f"limited by {side} ({waits}): try {' or '.join(cures[:2])}"

@@ -1,0 +1,64 @@
+"""Trees of arrays: the names of their leaves, and the check that those are finite."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # of JAX or NumPy: rollouts pass between the two, and no type covers what both can do
+Tree = Any  # arrays in nested tuples and dicts, as `jax.tree` walks them
+
+
+def named_leaves(tree: Tree) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def where(rows: Array, chosen: Tree, other: Tree, xp: Any = np) -> Tree:
+    """Takes these rows of a batch from `chosen`, and the rest from `other`. `xp` may be jax.numpy."""
+
+    def pick(x: Array, y: Array) -> Array:
+        taken = rows.reshape(-1, *[1] * (y.ndim - 1))
+        return taken & x | ~taken & y if y.dtype == bool else xp.where(taken, x, y)  # ONNX has none for bool
+
+    return jax.tree.map(pick, chosen, other)
+
+
+def with_rows(tree: Tree, rows: Any, new: Tree) -> Tree:
+    """A copy of a batch, in which these rows are those of `new`."""
+
+    def replace(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        x = x.copy()
+        x[rows] = y
+        return x
+
+    return jax.tree.map(replace, tree, new)
+
+
+def floats_of(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Those that must be finite. A JAX env's own state may hold an infinity on purpose."""
+    return {k: x for k, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating) and "env_state" not in k}
+
+
+def first_not_finite(arrays: Mapping[str, Array]) -> str | None:
+    return next((name for name, x in floats_of(arrays).items() if not np.isfinite(x).all()), None)
+
+
+@jax.jit
+def is_finite(tree: Tree) -> jax.Array:
+    """On the devices, so that no array has to move."""
+    return jnp.array([jnp.isfinite(x).all() for x in floats_of(named_leaves(tree)).values()]).all()
+
+
+def not_finite(problem: str, step: int) -> NoReturn:
+    raise FloatingPointError(
+        f"{problem} at step {step}; the checkpoints before it are kept. Look for NaN, inf or huge numbers "
+        "in the env's observations and rewards, or lower --learning-rate."
+    )
+
+
+def require_finite(tree: Tree, what: str, step: int) -> None:
+    if name := first_not_finite(named_leaves(tree)):
+        not_finite(f"{what}'s {name} is not finite", step)

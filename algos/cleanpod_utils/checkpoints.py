@@ -1,0 +1,140 @@
+"""Writes and reads the checkpoints of a run folder."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+import jax
+import numpy as np
+
+from . import flags, migrations
+from .arrays import Tree, first_not_finite, named_leaves
+from .envs.spaces import Spaces
+from .envs.team_spaces import TeamSpaces
+from .errors import UsageError, require, warn
+from .files import read_json, replacing, to_json
+
+FORMAT = 3  # of the run folder
+KEPT = 3  # of the latest checkpoints, beside the best
+
+State = TypeVar("State")
+
+
+class Checkpoint(NamedTuple):
+    meta: dict[str, Any]  # the format, step, seconds, evaluations, flags and spaces
+    arrays: dict[str, np.ndarray]  # by their paths in the state
+
+    @property
+    def step(self) -> int:
+        return self.meta["step"]
+
+    @property
+    def spaces(self) -> Any:
+        """`Spaces`, or of a team `TeamSpaces`."""
+        return (TeamSpaces if "agents" in self.meta["spaces"] else Spaces)(**self.meta["spaces"])
+
+    def args(self, cls: type[flags.Args]) -> flags.Args:
+        return args_from(cls, self.meta["args"])
+
+    def restore(self, template: State, path: str = "") -> State:
+        """The saved state, or its part at a path such as "policy/", in the structure of `template`."""
+        wanted = {path + name: x for name, x in named_leaves(template).items()}
+        saved = {name: x for name, x in self.arrays.items() if name.startswith(path)}
+        for name in sorted(wanted.keys() | saved.keys()):
+            before = saved[name].shape if name in saved else "absent"
+            now = wanted[name].shape if name in wanted else "absent"
+            require(
+                before == now,
+                f"these flags change the saved shape of {name} from {before} to {now}; leave out "
+                "those that change the network, the normalisers or the env, or start a new run.",
+            )
+        return jax.tree.unflatten(jax.tree.structure(template), [saved[name] for name in wanted])
+
+
+def args_from(cls: Any, saved: dict[str, Any]) -> Any:
+    """The dataclass `cls` from JSON. Flags that a fork has since added or dropped do no harm."""
+    kinds = get_type_hints(cls)
+    values = {}
+    for name in {flag.name for flag in dataclasses.fields(cls) if flag.init} & saved.keys() - flags.LAUNCH:
+        is_nested = dataclasses.is_dataclass(kinds[name]) and isinstance(saved[name], dict)
+        values[name] = (
+            args_from(kinds[name], saved[name]) if is_nested else flags.as_typed(saved[name], kinds[name])
+        )
+    return cls(**values)
+
+
+def best_first(evaluations: list[tuple[int, float]]) -> list[int]:
+    """The steps of (step, mean return) pairs."""
+    return [step for step, _ in sorted(evaluations, key=lambda pair: -pair[1])]
+
+
+def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:
+    """Keeps only the latest few and the best."""
+    arrays = jax.device_get(named_leaves(state))
+    with replacing(folder / f"checkpoints/step_{meta['step']:012d}.npz") as file:
+        np.savez(file, meta=to_json({"format": FORMAT, "arrays": sorted(arrays), **meta}), **arrays)
+    best = best_first(meta["evaluations"])[:1]
+    for old in sorted(folder.glob(f"checkpoints/step_{'[0-9]' * 12}.npz"))[:-KEPT]:
+        if int(old.stem.removeprefix("step_")) not in best:
+            old.unlink()
+
+
+def read_info(folder: Path, script: str | Path) -> dict[str, Any]:
+    """`run.json`, once it is clear that this script can open the folder."""
+    info = read_json(folder / "run.json")
+    is_known = info.get("format") in range(1, FORMAT + 1)
+    require(is_known, f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.")
+    owner = info.get("script")
+    require(owner == Path(script).stem, f"{folder} is a run of {owner}.py; open it with that script.")
+    return info
+
+
+def checkpoint_files(folder: Path) -> dict[int, Path]:
+    """By step, newest first."""
+    files = {int(p.stem[5:]): p for p in folder.glob("checkpoints/step_*.npz") if p.stem[5:].isdecimal()}
+    return dict(sorted(files.items(), reverse=True))
+
+
+def read(file: Path, to_train: bool) -> Checkpoint:
+    """A policy can be played without the rest of the state, but `to_train` all of it must be finite."""
+    with np.load(file, allow_pickle=False) as archive:  # a zip file: reading checks each CRC
+        arrays = dict(archive)
+    meta = json.loads(arrays.pop("meta").item())
+    require(sorted(arrays) == meta["arrays"], "arrays are missing")
+    bad = first_not_finite({name: x for name, x in arrays.items() if to_train or "policy/" in name})
+    require(not bad, f"{bad} is not finite")
+    meta["evaluations"] = [(step, x) for step, x in meta["evaluations"] if math.isfinite(x)]
+    return Checkpoint(*migrations.upgrade(meta, arrays))
+
+
+def first_intact(files: Iterable[Path], to_train: bool = False, quiet: bool = False) -> Checkpoint:
+    for file in files:
+        try:
+            return read(file, to_train)
+        except Exception as error:
+            if not quiet:
+                warn(f"{file} is damaged ({error}); trying the one before.")
+    cure = "restore one from a copy, or start a new run"
+    raise UsageError(f"the run has no such checkpoint that loads and is finite; {cure}.")
+
+
+def to_resume(folder: Path, quiet: bool = False) -> Checkpoint | None:
+    files = checkpoint_files(folder)
+    return first_intact(files.values(), to_train=True, quiet=quiet) if files else None
+
+
+def load_checkpoint(run_dir: str | Path, script: str, best: bool = False) -> Checkpoint:
+    """The newest checkpoint that loads, or the one with the best evaluation."""
+    folder = Path(run_dir).expanduser()
+    read_info(folder, script)
+    files = checkpoint_files(folder)
+    require(files, f"{folder} has no checkpoint; restore its checkpoints/, or train it with --resume.")
+    latest = first_intact(files.values())
+    if not best:
+        return latest
+    ranked = best_first(latest.meta["evaluations"])
+    require(ranked, f"{folder} was never evaluated, so it has no best policy; leave out --best.")
+    return first_intact(files[step] for step in ranked if step in files)

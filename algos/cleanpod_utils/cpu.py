@@ -1,0 +1,130 @@
+"""Process-wide settings that save time and change no result beyond rounding."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.interpreters import mlir
+
+CACHE_BYTES = 500_000_000
+JAX_RULES = dict(mlir._platform_specific_lowerings["cpu"])  # how JAX itself hands operations to XLA
+
+
+def tune() -> None:
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # a hand-over costs more than a small policy
+    xla_flags = os.environ.get("XLA_FLAGS", "")
+    if "ynn_fusion_type" not in xla_flags:  # Eigen convolves faster
+        os.environ["XLA_FLAGS"] = (
+            f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution {xla_flags}"
+        )
+    mlir.register_lowering(lax.dot_general_p, lower_product, "cpu")
+    mlir.register_lowering(lax.conv_general_dilated_p, lower_convolution, "cpu")
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # XLA frees its large buffers after each call. Unless malloc keeps them, each faults them in anew.
+        libc.mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-8, 1)  # M_ARENA_MAX
+
+
+def cache_programs() -> None:
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cleanpod", "jax")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        if jax.config.values["jax_compilation_cache_max_size"] < 0:
+            jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+
+
+def make_cpu_devices(count: int) -> None:
+    if count > 1:
+        with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def is_plain(context: Any) -> bool:
+    """Whether an operation is like those of our networks. Other code in the process keeps JAX's own rules."""
+    return all(
+        x.dtype == np.float32
+        and all(isinstance(size, int) and size > 0 for size in x.shape)
+        and not x.sharding.mesh.explicit_axes
+        for x in (*context.avals_in, *context.avals_out)
+    )
+
+
+def lower_convolution(context: Any, *inputs: Any, **options: Any) -> Any:
+    """Makes any `nn.Conv` fast on a CPU. Inside `scan`, its gradient's own layouts take 100 times as long."""
+    own = options["dimension_numbers"]
+    fast = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))  # NHWC, HWIO, NHWC
+    if len(own.lhs_spec) != 4 or not is_plain(context):
+        return JAX_RULES[lax.conv_general_dilated_p].rule(context, *inputs, **options)
+    if own == fast:
+        return lower_small_input(context, *inputs, **options)
+
+    def move_axes(x: jax.Array, source: Any, target: Any) -> jax.Array:
+        return x.transpose(np.take(source, np.argsort(target)))
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        x = move_axes(x, own.lhs_spec, fast.lhs_spec)
+        kernel = move_axes(kernel, own.rhs_spec, fast.rhs_spec)
+        y = lax.conv_general_dilated_p.bind(x, kernel, **options | {"dimension_numbers": fast})
+        return move_axes(y, fast.out_spec, own.out_spec)
+
+    return mlir.lower_fun(convolve, multiple_results=False)(context, *inputs)
+
+
+def lower_small_input(context: Any, *inputs: Any, **options: Any) -> Any:
+    """A strided layer's gradient is slow if its input is smaller than its kernel, as on images of 36 x 36.
+
+    This turns some of the padding into pixels of that input.
+    """
+    image, kernel = context.avals_in
+    more, padding = [], []
+    for axis, (gap, (low, high)) in enumerate(zip(options["lhs_dilation"], options["padding"])):
+        lacking = kernel.shape[axis] - image.shape[1 + axis]
+        more.append(lacking if gap > 1 and 0 < lacking * gap <= high else 0)
+        padding.append((low, high - more[-1] * gap))
+    if not any(more):
+        return JAX_RULES[lax.conv_general_dilated_p].rule(context, *inputs, **options)
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        x = lax.optimization_barrier(jax.numpy.pad(x, [(0, 0), (0, more[0]), (0, more[1]), (0, 0)]))
+        return lax.conv_general_dilated_p.bind(x, kernel, **options | {"padding": tuple(padding)})
+
+    return mlir.lower_fun(convolve, multiple_results=False)(context, *inputs)
+
+
+def lower_product(context: Any, *inputs: Any, **options: Any) -> Any:
+    """x.T @ y, as in a dense layer's gradient, has no fast kernel: transposes the narrower one in memory."""
+    last = context.avals_in[0].ndim - 1
+    summed = (last - 1,)
+    batch = tuple(range(last - 1))
+    is_transposed = options["dimension_numbers"] == ((summed, summed), (batch, batch))
+    if not (is_transposed and context.avals_in[1].ndim == last + 1 and is_plain(context)):
+        return JAX_RULES[lax.dot_general_p].rule(context, *inputs, **options)
+
+    def in_memory(x: jax.Array) -> jax.Array:  # or XLA would fold the transposes back into the product
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    def transposed(x: jax.Array) -> jax.Array:
+        if x.size < 2**16:
+            return in_memory(x.mT)
+        # A large transpose is slow if it is fused with the work before it. No fusion enters a branch.
+        return lax.cond(lax.optimization_barrier(True), lambda: x.mT, lambda: 0 * x.mT)
+
+    def transposed_times(x: jax.Array, y: jax.Array) -> jax.Array:
+        axes = ((last,), summed), (batch, batch)
+        return lax.dot_general_p.bind(transposed(x), y, **options | {"dimension_numbers": axes})
+
+    def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
+        return in_memory(transposed_times(x, y)) if x.shape[-1] < y.shape[-1] else transposed_times(y, x).mT
+
+    return mlir.lower_fun(multiply, multiple_results=False)(context, *inputs)

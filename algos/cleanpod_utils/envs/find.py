@@ -1,0 +1,171 @@
+"""Finds the host env that the flags name, tries it, and refuses what could not work."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import gymnasium as gym
+import numpy as np
+
+from ..errors import UsageError, no_exit_by_the_env, require
+from ..flags import HostArgs, require_range
+from . import gym_envs, ids, observations, pool, teams, vector
+from .host import Episodes, HostEnv, own_dice
+from .spaces import MASK, Offer, Spaces
+from .workers import WorkerEnvs
+
+Args = TypeVar("Args", bound=HostArgs)
+
+
+class Saved(Protocol):
+    """A checkpoint. Its network reads the env as it did in training."""
+
+    @property
+    def spaces(self) -> Any: ...
+
+
+def find_env(
+    args: Args, saved: Saved | None, atari: dict[str, Any], factored: bool = True
+) -> tuple[Args, HostEnv]:
+    """The env, and a copy of `args` with what was found of it.
+
+    `atari` has options for envpool's Atari games, over which --env-kwargs wins. An action of several choices
+    is one choice among their combinations, unless `factored`.
+    """
+    with ids.making(args.env_id):
+        args = with_backend(args, atari)
+    adapter: Any
+    if args.env_backend == "envpool":
+        adapter, offer_of = pool.PoolEnvs, pool.offer_of
+    elif vector.is_vector(args.env_id, args.env_kwargs):
+        adapter, offer_of = vector.VectorEnvs, vector.offer_of
+    else:
+        adapter, offer_of = gym_envs.GymEnvs, gym_envs.offer_of
+
+    def read(offer: Offer) -> Spaces:
+        return Spaces.of(offer, args.obs_layout, args.frame_stack, args.action_mask is not False, factored)
+
+    def spaces_with(kwargs: dict[str, Any]) -> Spaces:
+        with contextlib.ExitStack() as stack:
+            return read(offer_of(args.env_id, kwargs, stack))
+
+    with no_exit_by_the_env(), own_dice(0):
+        with contextlib.ExitStack() as first:
+            offer = offer_of(args.env_id, args.env_kwargs, first)
+            if not needs_two(args):
+                first.close()
+            env = settle(args, adapter, read(offer), saved, spaces_with)
+            if env.in_python:
+                try_another(args, env, offer)
+        require_rendering(args, env)
+    cure = "--action-mask needs action_masks(), or action_mask in info or the observation; leave it out."
+    require(env.spaces.mask or not args.action_mask, cure)
+    if isinstance(offer.observation, gym.spaces.Dict) and args.obs_layout != observations.FIRST_RULES:
+        for key in (key for key, space in offer.observation.items() if observations.is_text(space, [key])):
+            print(f"observation[{key!r}] is text, and is left out")
+    return dataclasses.replace(args, action_mask=bool(env.spaces.mask)), env
+
+
+def find_team(args: Args, saved: Saved | None, centralized: bool) -> tuple[Args, HostEnv]:
+    """As `find_env`, for several agents. If `centralized`, observations have more for the critic."""
+    require(args.env_backend != "envpool", "envpool runs no teams; leave out --env-backend.")
+    with no_exit_by_the_env(), own_dice(0):
+        spaces = teams.spaces_of(args, args.env_kwargs, centralized)
+        env = settle(
+            args, teams.TeamEnvs, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized)
+        )
+        require_rendering(args, env)
+    return dataclasses.replace(args, action_mask=spaces.masked), env
+
+
+def with_backend(args: Args, atari: dict[str, Any]) -> Args:
+    """With the library that runs the env, and its id and options there."""
+    env_id, kwargs = args.env_id, args.env_kwargs
+    if ":" in env_id or args.env_backend == "gymnasium":
+        require(
+            args.env_backend != "envpool", "envpool cannot run an env of your own; leave out --env-backend."
+        )
+        return dataclasses.replace(args, env_backend="gymnasium")
+    known = ids.import_envpool().list_all_envs()
+    if env_id not in known and (match := ids.in_envpool(env_id)):
+        env_id, implied = match
+        kwargs = implied | kwargs
+        print(f"{args.env_id} is envpool's {env_id}" + (f", with {json.dumps(implied)}" if implied else ""))
+    if env_id in known:
+        pool.require_options(env_id, kwargs | args.eval_env_kwargs)
+        kwargs = atari | kwargs if ids.family(env_id) == "atari" else kwargs
+        return dataclasses.replace(args, env_backend="envpool", env_id=env_id, env_kwargs=kwargs)
+    if args.env_backend == "auto" and env_id in gym.registry:
+        return dataclasses.replace(args, env_backend="gymnasium")
+    raise ids.unknown_env(env_id, [*known, *(gym.registry if args.env_backend == "auto" else ())])
+
+
+def settle(
+    args: HostArgs, adapter: Any, spaces: Any, saved: Saved | None, spaces_with: Callable[..., Any]
+) -> HostEnv:
+    """`spaces_with` gives the env's spaces under other options."""
+    if saved:
+        spaces = spaces.as_trained(saved.spaces)
+    if args.eval_env_kwargs:
+        other = spaces_with(args.env_kwargs | args.eval_env_kwargs)
+        try:
+            other.as_trained(spaces)
+        except UsageError as error:
+            raise UsageError(f"--eval-env-kwargs changes the env's spaces: {error}") from None
+    in_python = args.env_backend != "envpool"
+    is_large = not in_python and ids.family(args.env_id) not in (
+        "classic_control",
+        "toy_text",
+    )  # about 1 MB each
+    if args.num_envs and not args.evaluate:
+        require_range("num_envs", args.num_envs, 1, (10_000 if is_large else 100_000) * args.num_processes)
+    worker = WorkerEnvs if args.worker_processes else None
+    return HostEnv(adapter, args.env_id, args.env_kwargs, args.eval_env_kwargs, spaces, in_python, worker)
+
+
+def needs_two(args: HostArgs) -> bool:
+    """Whether two envs will be open at once."""
+    if args.evaluate:
+        return min(args.eval_episodes, args.eval_envs) > 1
+    return args.eval_episodes > 0 or args.num_envs != 1
+
+
+def try_another(args: HostArgs, env: HostEnv, offer: Offer) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            envs = env.adapter(env.env_id, env.kwargs, env.spaces, [0], Episodes(1), stack)
+        except Exception as error:
+            if isinstance(error, UsageError | FloatingPointError) or not needs_two(args):
+                raise
+            raise UsageError(
+                f"a second {args.env_id} cannot be opened beside the first ({error}). If the simulator "
+                "allows only one, train with --num-envs 1 --eval-episodes 0, and evaluate with --eval-envs 1."
+            ) from None
+        has_mask = offer.mask_source or MASK in getattr(offer.observation, "spaces", ())
+        if isinstance(envs, gym_envs.GymEnvs) and (
+            env.spaces.mask or not has_mask
+        ):  # or the step may be illegal
+            is_late = MASK in envs.try_a_step(env.env_id) and not has_mask
+            cure = (
+                "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
+            )
+            require(not is_late or args.action_mask is False, cure)
+
+
+def require_rendering(args: HostArgs, env: HostEnv) -> None:
+    if not args.capture_video:
+        return
+    if env.in_python:
+        try:
+            with env.for_evaluation([0], render=True) as envs:
+                problem = "" if np.ndim(envs.render()) == 3 else "render() gave no RGB image"
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+    else:
+        problem = pool.problem_with(args.env_id, {"render_mode": "rgb_array"}).replace(
+            "it crashed", "it needs OpenGL"
+        )
+    cure = 'Make render_mode="rgb_array" work, or leave out --capture-video.'
+    require(not problem, f"{args.env_id} cannot render here ({problem}). {cure}")

@@ -1,0 +1,163 @@
+"""What all envs on the host have in common, whichever library runs them."""
+
+import contextlib
+import dataclasses
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..arrays import where
+from . import ids
+from .spaces import Obs, Step
+
+Episode = dict[
+    str, float
+]  # by their tags in the log: its return, its length and the numbers in its last `info`
+
+# Held while envs that may draw from the global generators are set up, and all through an evaluation.
+GLOBAL_DICE = threading.RLock()
+
+
+def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
+    """A hash, so that no two runs, envs or restarts share a stream, as they do with seed + index."""
+    return int(np.random.SeedSequence([seed, index, start, *purpose.encode()]).generate_state(1)[0] >> 1)
+
+
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@contextlib.contextmanager
+def own_dice(seed: int) -> Iterator[None]:
+    """So that an evaluation repeats, and changes nothing for the envs that train."""
+    with GLOBAL_DICE:
+        before = random.getstate(), np.random.get_state()
+        seed_global_generators(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before[0])
+            np.random.set_state(before[1])
+
+
+class Episodes:
+    """The scores of a batch of envs: whole games, with the env's own rewards."""
+
+    def __init__(self, count: int, once: bool = False) -> None:
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, int)
+        self.ended: list[Episode] = []
+        self.once = once  # each env plays only one episode
+        self.playing = np.ones(count, bool)  # the others need not be stepped
+
+    def add(self, rewards: Any) -> None:
+        self.returns += rewards
+        self.lengths += 1
+
+    def end(self, env: Any, info: dict[str, Any]) -> None:
+        if self.playing[env]:
+            episode = {"charts/episodic_return": self.returns[env].item()}
+            episode["charts/episodic_length"] = self.lengths[env].item()
+            episode |= {
+                f"env/{key}": float(info[key]) for key, x in info.items() if np.isscalar(x) and np.isreal(x)
+            }
+            self.ended.append(episode)
+        self.returns[env] = self.lengths[env] = 0
+        self.playing[env] &= not self.once
+
+    def take(self) -> list[Episode]:
+        """Those that have ended since the last call."""
+        ended = self.ended
+        self.ended = []
+        return ended
+
+
+class Envs(Protocol):
+    """A batch of envs that have been reset. One whose episode ends starts the next within the same step."""
+
+    obs: Obs  # to act on
+    episodes: Episodes
+    fps: float
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Takes a network's actions, [B, K]. The arrays that it returns are never written again."""
+
+    def render(self) -> np.ndarray:
+        """An RGB picture of the first env."""
+
+
+# Makes envs from an id, its options, the spaces, the seeds, their `Episodes`, and a stack to close them.
+Adapter = Callable[[str, dict[str, Any], Any, Sequence[int], Episodes, contextlib.ExitStack], Envs]
+
+
+class StackedEnvs:
+    """Gives each observation the frames before it in its episode."""
+
+    def __init__(self, envs: Envs, spaces: Any) -> None:
+        self.envs = envs
+        self.spaces = spaces
+        self.obs = envs.obs
+        self.episodes = envs.episodes
+        self.fps = envs.fps
+
+    def step(self, actions: np.ndarray) -> Step:
+        step = self.envs.step(actions)
+        final_obs = self.spaces.follow(self.obs, step.final_obs)
+        ended = (step.terminated | step.truncated).reshape(len(actions), -1).all(axis=1)  # for all of a team
+        self.obs = where(ended, step.obs, final_obs)
+        return step._replace(obs=self.obs, final_obs=final_obs)
+
+    def render(self) -> np.ndarray:
+        return self.envs.render()
+
+
+@dataclasses.dataclass(frozen=True)
+class HostEnv:
+    """An env that has been found and tried, and opens batches of itself."""
+
+    adapter: Adapter
+    env_id: str
+    kwargs: dict[str, Any]
+    eval_kwargs: dict[str, Any]  # those that differ in evaluation
+    spaces: Any  # `Spaces`, or of a team `TeamSpaces`
+    in_python: bool = True  # so it may draw from the global generators
+    worker: Callable[["HostEnv", Sequence[int], contextlib.ExitStack], Envs] | None = None
+
+    def open(
+        self, seeds: Sequence[int], kwargs: dict[str, Any], once: bool, stack: contextlib.ExitStack
+    ) -> Envs:
+        envs = self.adapter(
+            self.env_id, self.kwargs | kwargs, self.spaces, seeds, Episodes(len(seeds), once), stack
+        )
+        return StackedEnvs(envs, self.spaces) if self.spaces.frames > 1 else envs
+
+    @contextlib.contextmanager
+    def for_training(self, seeds: Sequence[int]) -> Iterator[Envs]:
+        """One env for each seed."""
+        with contextlib.ExitStack() as stack:
+            if self.worker:
+                envs = self.worker(dataclasses.replace(self, worker=None), seeds, stack)
+            else:
+                with GLOBAL_DICE if self.in_python else contextlib.nullcontext():
+                    envs = self.open(seeds, {}, False, stack)
+            yield envs
+
+    @contextlib.contextmanager
+    def for_evaluation(self, seeds: Sequence[int], render: bool = False) -> Iterator[Envs]:
+        """Each plays one episode."""
+        kwargs = self.eval_kwargs | (ids.rendering_options(self.env_id) if render else {})
+        with (
+            own_dice(seeds[0]) if self.in_python else contextlib.nullcontext(),
+            contextlib.ExitStack() as stack,
+        ):
+            yield self.open(seeds, kwargs, True, stack)
+
+    @contextlib.contextmanager
+    def for_a_try(self) -> Iterator[Envs]:
+        """One env as in training, which changes nothing for those that do train."""
+        with own_dice(0), contextlib.ExitStack() as stack:
+            yield self.open([0], {}, False, stack)

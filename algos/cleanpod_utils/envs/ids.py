@@ -1,0 +1,114 @@
+"""Finds what an --env-id names, and says what is wrong if it names nothing."""
+
+import contextlib
+import difflib
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import gymnasium as gym
+
+from ..errors import UsageError, require
+
+ENV_PACKAGES = {"lbforaging", "rware", "pettingzoo", "mpe2"}  # on PyPI under the names of their modules
+
+
+def import_envpool() -> Any:
+    return importlib.import_module("envpool")  # late: a saved policy loads where no simulator is installed
+
+
+def family(env_id: str) -> str:
+    """Of an envpool id, such as atari or mujoco."""
+    return import_envpool().registration.registry.specs[env_id][0].split(".")[1]
+
+
+def in_envpool(env_id: str) -> tuple[str, dict[str, Any]] | None:
+    """envpool's task for an id of ale-py or of shimmy's dm_control, and the options that the id implies."""
+    name = ""
+    sticky = {}
+    if atari := re.fullmatch(r"ALE/(\w+)-v5|(\w+?)(NoFrameskip|Deterministic)?-v([04])", env_id):
+        name = f"{atari[1] or atari[2]}-v5"
+        sticky = {"repeat_action_probability": 0.0 if atari[4] == "4" else 0.25}
+    elif control := re.fullmatch(r"dm_control/(\w+)-(\w+)-v0", env_id):
+        name = "".join(word[0].upper() + word[1:] for word in f"{control[1]}_{control[2]}".split("_")) + "-v1"
+    found = name in import_envpool().list_all_envs() and family(name) == ("atari" if sticky else "mujoco")
+    return (name, sticky) if found else None
+
+
+def is_host_env(name: str) -> bool:
+    atari = re.search("^ALE/|NoFrameskip", name)
+    return bool(atari) or name in gym.registry or name in import_envpool().list_all_envs()
+
+
+def can_run(backend: str, env_id: str) -> bool:
+    if backend == "envpool":
+        return env_id in import_envpool().list_all_envs() or bool(in_envpool(env_id))
+    return ":" in env_id or env_id in gym.registry
+
+
+def unknown_env(env_id: str, known: Iterable[str]) -> UsageError:
+    def stem(name: str) -> str:  # ALE/Pong-v5, PongNoFrameskip-v4 and pong are all the same game
+        return re.sub(r"^ale/|noframeskip|deterministic|-ram|-v\d+$|[\W_]", "", name.lower())
+
+    by_stem = {stem(name): name for name in sorted(known)}
+    near = [by_stem[s] for s in difflib.get_close_matches(stem(env_id), by_stem, 3, 0.7)]
+    cure = f"Did you mean {' or '.join(near)}?" if near else "For an env of your own, write module:name."
+    return UsageError(f"unknown --env-id {env_id!r}. {cure}")
+
+
+def import_user_module(name: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    require(all(map(str.isidentifier, name.split("."))), f"{name!r} in --env-id must be a module's name.")
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
+        if (package := (error.name or "").split(".")[0]) in ENV_PACKAGES:
+            cure = f"Install it with: pip install {package}"
+        raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
+
+
+def user_function(env_id: str) -> Any:
+    """The function that `module:name` names, or None for a registered id."""
+    module, _, name = env_id.rpartition(":")
+    function = getattr(import_user_module(module), name, None) if module else None
+    return function if callable(function) else None
+
+
+def require_known(env_id: str, others: Iterable[str] = ()) -> None:
+    module, _, name = env_id.rpartition(":")
+    if not user_function(env_id) and name not in gym.registry:
+        own = [name for name in dir(sys.modules[module]) if name[0] != "_"] if module else []
+        raise unknown_env(name, [*others, *gym.registry, *own])
+
+
+def rendering_options(env_id: str) -> dict[str, Any]:
+    """For the env's constructor, unless that is a function of the user's that has no use for them."""
+    if function := user_function(env_id):
+        taken = inspect.signature(function).parameters
+        if "render_mode" not in taken and all(option.kind != option.VAR_KEYWORD for option in taken.values()):
+            return {}
+    return {"render_mode": "rgb_array"}
+
+
+def make_env(env_id: str, kwargs: dict[str, Any], **make_options: Any) -> Any:
+    """What the user's function, or else `gymnasium.make` with `make_options`, gives for an id."""
+    require_known(env_id)
+    function = user_function(env_id)
+    return function(**kwargs) if function else gym.make(env_id.rpartition(":")[2], **make_options, **kwargs)
+
+
+@contextlib.contextmanager
+def making(env_id: str) -> Iterator[None]:
+    """Turns the errors that bad options cause in an env's constructor into a message."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (TypeError, ValueError, ImportError, gym.error.Error) as error:
+        raise UsageError(f"cannot make {env_id}: {error}\nCheck --env-id and --env-kwargs.") from None

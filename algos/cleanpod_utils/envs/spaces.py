@@ -1,0 +1,250 @@
+"""Between an env's observations and actions and a network's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import jax
+import numpy as np
+
+from ..arrays import Array
+from ..errors import require
+from . import actions, observations
+
+MASK = "action_mask"
+
+
+class Obs(NamedTuple):
+    """A batch of observations, with None for what the env lacks. Stacked frames are oldest first."""
+
+    vector: Array = None  # float32 [B, D]
+    image: Array = None  # uint8 [B, C, H, W]
+    mask: Array = None  # the actions that are legal: bool [B, A], or [B, K, A] for K choices at once
+
+
+class Step(NamedTuple):
+    """One real transition in each env, never the filler step of an autoreset."""
+
+    obs: Obs  # to act on next: where an episode has ended, the first of a new one
+    final_obs: Obs  # what the action led to
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+
+class Offer(NamedTuple):
+    """What an env says of itself."""
+
+    observation: gym.Space[Any]
+    action: gym.Space[Any]
+    mask_source: str = ""  # if it has an action mask outside its observation: "info" or "action_masks()"
+    mask: Any = None  # an example of that
+
+
+@dataclasses.dataclass
+class Spaces:
+    """Plain data, so that a run can save it. A network gives indices from 0, or numbers in [-1, 1]."""
+
+    parts: list[dict[str, Any]]  # of an observation: see observations.py
+    action: dict[str, Any]  # see actions.py
+    mask: str = ""  # where the env has its action mask: "observation", "info" or "action_masks()"
+    frames: int = 1
+
+    @classmethod
+    def of(
+        cls, offer: Offer, layout: str = "auto", frames: int = 1, masked: bool = True, factored: bool = True
+    ) -> Self:
+        """An action of several choices is one choice among their combinations, unless `factored`."""
+        observation, action, source, mask = offer
+        if masked and isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces:
+            source, mask = "observation", observation[MASK].sample()
+            if len(observation) > 1:
+                observation = gym.spaces.Dict([(key, x) for key, x in observation.items() if key != MASK])
+        parts = observations.describe(observation, [], layout)
+        require(parts, f"the observation space {observation} is empty; the agent needs something to see.")
+        require(
+            len({tuple(part["image"]) for part in parts if "image" in part}) < 2,
+            f"the images of {observation} differ in size; keep one size, with "
+            "gymnasium.wrappers.FilterObservation or TransformObservation.",
+        )
+        flags = sum(map(np.size, jax.tree.leaves(mask))) if masked else 0
+        described = actions.describe(action, factored, flags)
+        return cls(parts, described, source if masked and "n" in described else "", frames)
+
+    def __post_init__(self) -> None:
+        self.pixels = any("image" in part for part in self.parts)
+        self.discrete = "n" in self.action
+        self.kind = "pixels" if self.pixels else "discrete" if self.discrete else "continuous"
+        self.num_actions: int = self.action["n"] if self.discrete else np.size(self.action["low"])  # outputs
+        self.sizes = () if self.action.get("joint", True) else tuple(self.action["sizes"])  # of its choices
+        self.action_width = (
+            (len(self.sizes) or 1) if self.discrete else self.num_actions
+        )  # an action's columns
+        self.bounded = True
+        if self.action.get("joint"):
+            self.combinations = np.array(list(np.ndindex(*self.action["sizes"])))
+        if not self.discrete:
+            self.low = np.array(self.action["low"], self.action["dtype"])
+            self.high = np.array(self.action["high"], self.action["dtype"])
+            bounded = np.maximum(abs(self.low), abs(self.high)) < np.float64(1e30)
+            low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
+            self.centre = (high + low) / 2
+            self.scale = (high - low) / 2
+            self.bounded = bool(bounded.all())
+        self.all_legal = (
+            actions.within(self.sizes)[None] if self.sizes else np.ones((1, self.num_actions), bool)
+        )
+        is_vector = (
+            self.parts[0] == {"path": [], "shape": self.parts[0]["shape"][:1]} and self.parts[0]["shape"]
+        )
+        self.is_plain = bool(is_vector and self.frames == 1 and not self.mask and not self.sizes)
+        zeros = [np.zeros((1, *part["shape"]), np.uint8) for part in self.parts]
+        self.blank_obs = self.encode(zeros, self.all_legal if self.mask else None)
+        self.blank_obs = jax.tree.map(lambda x: x if x.dtype == bool else 0 * x, self.blank_obs)
+
+    def as_trained(self, saved: "Spaces") -> "Spaces":
+        """The spaces with which a saved network reads this env, unless that differs in more than order."""
+
+        def by_name(spaces: Spaces) -> dict[str, Any]:
+            return {observations.name_of(part): part for part in spaces.parts}
+
+        cure = "give an env with the spaces that the run was trained on"
+        now, before = by_name(self), by_name(saved)
+        for name in sorted(now.keys() | before.keys()):
+            described = [
+                observations.summary(x[name], fully=True) if name in x else "absent" for x in (now, before)
+            ]
+            require(
+                now.get(name) == before.get(name),
+                f"{name} is {described[0]}, but was {described[1]}; {cure}.",
+            )
+        require(
+            self.frames == saved.frames,
+            f"the run was trained with --frame-stack {saved.frames}; leave it out.",
+        )
+        require(
+            actions.accepts(self.action, saved.action),
+            f"the actions are {actions.summary(self.action)}, but were {actions.summary(saved.action)}; "
+            f"{cure}.",
+        )
+        return dataclasses.replace(self, parts=saved.parts, action=saved.action)
+
+    def summary(self) -> str:
+        line = "the network sees " + ", ".join(map(observations.summary, self.parts))
+        if self.frames > 1:
+            line += f", for the last {self.frames} steps"
+        if any(len(part["shape"]) > 1 for part in self.parts):
+            line += " (--obs-layout reads it otherwise)"
+        line += f", and gives {actions.summary(self.action)}"
+        return f"{line}, within the mask from the env's {self.mask}" if self.mask else line
+
+    # -------------------------------------------------------------------------------------- Observations
+
+    def batch_size(self, raw: Any) -> int | None:
+        """The length of the leading axis, if a raw observation has one that its space lacks."""
+        shape = np.shape(observations.pick(raw, self.parts[0]))
+        is_batch = shape and list(shape[1:]) == self.parts[0]["shape"]
+        require(not is_batch or shape[0], "the batch of observations is empty; give at least one.")
+        return shape[0] if is_batch else None
+
+    def observe(
+        self, raw: Any, mask: Any = None, batch: int | None = None, xp: Any = np, over: Any = None
+    ) -> Obs:
+        """Of one raw observation, or of a `batch` of them in one. `xp` may be jax.numpy."""
+        if self.is_plain and over is None:  # which saves a tenth of a small env's step
+            vector = xp.array(raw, np.float32)
+            if vector.shape == (batch, *self.parts[0]["shape"]):
+                return Obs(vector)
+        arrays = [xp.array(observations.pick(raw, part)) for part in self.parts]
+        if self.mask:
+            mask = self.legal(raw[MASK] if self.mask == "observation" and mask is None else mask, batch, xp)
+        return self.read(
+            [x[None] if batch is None else x for x in arrays], mask if self.mask else None, xp, over
+        )
+
+    def observe_each(self, raws: Sequence[Any], masks: Any = None, over: Any = None) -> Obs:
+        """Of a raw observation from each env. `masks` are from `legal`."""
+        if self.is_plain:
+            return self.observe(raws, None, len(raws), np, over)
+        arrays = [
+            np.array([observations.pick(raw, part) for raw in raws] if part["path"] else raws)
+            for part in self.parts
+        ]
+        return self.read(arrays, np.concatenate(masks) if self.mask else None, np, over)
+
+    def read(self, arrays: list[Array], mask: Array, xp: Any, over: Any) -> Obs:
+        """`over` marks the rows that follow a termination. Those are not learned from, so anything goes."""
+        arrays = [observations.shaped(part, x) for part, x in zip(self.parts, arrays)]
+        if xp is np:
+            for part, x in zip(self.parts, arrays):
+                if "sizes" in part or "image" in part:
+                    observations.require_readable(part, x if over is None else x[~over])
+                if over is not None and x.dtype.kind == "f" and not np.isfinite(x).all():
+                    x[over] = np.nan_to_num(x[over], posinf=0, neginf=0)
+        return self.encode(arrays, mask, xp)
+
+    def encode(self, arrays: list[Array], mask: Array, xp: Any = np) -> Obs:
+        """As at the start of an episode: all frames alike."""
+
+        def join(pieces: list[Array]) -> Array:
+            pieces *= self.frames
+            return xp.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0] if pieces else None
+
+        encoded = [observations.encode(part, x, xp) for part, x in zip(self.parts, arrays)]
+        if mask is None and self.sizes:
+            mask = self.all_legal.repeat(len(arrays[0]), axis=0)
+        return Obs(join([x for x in encoded if x.ndim == 2]), join([x for x in encoded if x.ndim == 4]), mask)
+
+    def follow(self, before: Obs, obs: Obs, xp: Any = np) -> Obs:
+        """`obs` in the middle of an episode: with the earlier frames from the observation `before`."""
+
+        def push(old: Array, new: Array) -> Array:
+            size = new.shape[1] // self.frames
+            return xp.concatenate([old[:, size:], new[:, -size:]], axis=1)
+
+        return jax.tree.map(push, before._replace(mask=None), obs._replace(mask=None))._replace(mask=obs.mask)
+
+    # ------------------------------------------------------------------------------------------- Actions
+
+    def legal(self, mask: Any, batch: int | None = None, xp: Any = np) -> Array:
+        """The env's mask as `Obs` has it. Where it allows nothing, the first action stands in."""
+        flags = self.flags(mask, batch, xp)
+        return flags | (~flags.any(-1, keepdims=True) & (np.arange(flags.shape[-1]) == 0))
+
+    def flags(self, mask: Any, batch: int | None = None, xp: Any = np) -> Array:
+        require(mask is not None, f"an action mask is missing; it is the env's {self.mask}, as mask=.")
+        flags = actions.flat_mask(mask, self.action.get("tree", {}), batch, xp)
+        sizes = self.action.get("sizes", [self.num_actions])
+        if flags.shape[1] == sum(sizes) and self.sizes:
+            flags = flags[:, actions.within(sizes).cumsum() - 1]
+        elif flags.shape[1] == sum(sizes) and len(sizes) > 1:  # a combination is legal if all its choices are
+            flags = flags[:, np.cumsum([0, *sizes[:-1]]) + self.combinations].all(-1)
+        require(
+            flags.shape[1] == self.num_actions,
+            f"the action mask has {flags.shape[1]} flags, not one for each of {sum(sizes)} choices; mend it, "
+            "or use --no-action-mask.",
+        )
+        return flags.reshape(-1, *self.all_legal.shape[1:]) & self.all_legal
+
+    def random_actions(self, obs: Obs, rng: np.random.Generator) -> np.ndarray:
+        """A legal one for each observation, as a network would give it."""
+        count = len(jax.tree.leaves(obs)[0])
+        if not self.discrete:
+            return rng.uniform(-1, 1, (count, self.num_actions))
+        legal = self.all_legal.repeat(count, axis=0) if obs.mask is None else obs.mask
+        return np.argmax(legal + rng.random(legal.shape), axis=-1).reshape(count, -1)
+
+    def env_actions(self, chosen: Array, xp: Any = np) -> Any:
+        """A network's actions [B, K] as the env takes them, with the batch first in each array."""
+        if not self.discrete:
+            scaled = self.centre + self.scale * chosen.reshape(-1, *self.low.shape)
+            chosen = xp.minimum(xp.maximum(scaled, self.low), self.high)
+            chosen = chosen.astype(self.low.dtype) if xp is np else chosen
+        elif "tree" not in self.action:
+            return chosen[:, 0].astype(np.int64 if xp is np else np.int32) + self.action["start"]
+        elif self.action["joint"]:
+            chosen = xp.asarray(self.combinations)[chosen[:, 0].astype(np.int32)]
+        else:
+            chosen = chosen.astype(np.int32)
+        return actions.assemble(self.action["tree"], chosen, xp) if "tree" in self.action else chosen

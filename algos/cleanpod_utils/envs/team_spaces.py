@@ -1,0 +1,205 @@
+"""Between a team's observations and actions and those of a network that has a row for each agent."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..arrays import Array, with_rows
+from ..errors import require
+from .actions import by_row
+from .spaces import MASK, Obs, Spaces
+
+
+class View(NamedTuple):
+    """One env at one moment. The dicts are by agent."""
+
+    obs: dict[Any, Any]
+    infos: dict[Any, Any]
+    acting: list[Any]
+    state: Array  # for a centralised critic, or None
+
+
+def widened(rows: Array, width: int, xp: Any) -> Array:
+    """With zeros after each row. The converter to ONNX fails on `pad`, and on an empty array."""
+    padding = np.zeros((len(rows), width - rows.shape[1]), rows.dtype)
+    return xp.hstack([rows, padding]) if padding.size else rows
+
+
+def split_info(info: dict[str, Any], agents: Sequence[int]) -> dict[int, dict[str, Any]]:
+    """Gymnasium's one `info` as one per agent."""
+    return with_masks(dict.fromkeys(agents, info), info.get(MASK), agents)
+
+
+def with_masks(infos: dict[Any, Any], masks: Any, agents: Any) -> dict[Any, Any]:
+    """`masks` is None, or what `action_masks()` gives: one for each agent."""
+    if masks is None:
+        return infos
+    return infos | {agent: infos.get(agent, {}) | {MASK: masks[agent]} for agent in agents}
+
+
+@dataclasses.dataclass
+class TeamSpaces:
+    """Plain data, so that a run can save it. Its `Obs` has the agents as a second axis, [B, N, ...]:
+
+    vector  the agent's own, padded to the widest | its one-hot id | what only the critic sees
+    image   the agent's own channels | what only the critic sees
+    mask    the actions that it may take, or the numbers that its action has. None at all, if it is absent
+    """
+
+    agents: list[Any]
+    members: list[dict[str, Any]]  # each agent's `Spaces`
+    state_size: int  # of the env's state(), if the critic sees that
+    sees_all: bool  # or else, whether it sees every agent's observation
+    masked: bool = True  # whether the env's action masks are obeyed
+    has_masks: bool = True  # whether its first step had any
+
+    def __post_init__(self) -> None:
+        self.each = [Spaces(**member) for member in self.members]
+        first = self.each[0]
+        self.discrete = first.discrete
+        self.pixels = first.pixels
+        self.kind = first.kind
+        self.frames = first.frames
+        self.num_actions = max(own.num_actions for own in self.each)
+        self.mask_shape = first.all_legal.shape[1:] if first.sizes else (self.num_actions,)
+        self.width = 0 if self.pixels else max(own.blank_obs.vector.size for own in self.each)
+        self.own_size = self.width + len(self.agents)  # the part of a vector that the policy sees
+        self.own_channels = first.blank_obs.image.shape[1] if self.pixels else 0  # and of an image
+        self.blank_obs = self.join([own.blank_obs._replace(mask=own.all_legal) for own in self.each])
+
+    def as_trained(self, saved: "TeamSpaces") -> "TeamSpaces":
+        """The spaces with which a saved network reads this env, unless that differs in more than order."""
+        cure = "give an env with the spaces that the run was trained on"
+        require(
+            set(self.agents) == set(saved.agents),
+            f"the agents are {self.agents}, but were {saved.agents}; {cure}.",
+        )
+        require(
+            (self.state_size, self.sees_all) == (saved.state_size, saved.sees_all),
+            f"the critic would see another state than before; leave out --centralized-critic, or {cure}.",
+        )
+        own = dict(zip(self.agents, self.each))
+        members = [
+            dataclasses.asdict(own[agent].as_trained(old)) for agent, old in zip(saved.agents, saved.each)
+        ]
+        return dataclasses.replace(self, agents=saved.agents, members=members)
+
+    def summary(self) -> str:
+        kinds: dict[str, list[str]] = {}
+        for agent, own in zip(self.agents, self.each):
+            kinds.setdefault(own.summary(), []).append(str(agent))
+        return "; ".join(f"for {', '.join(agents)}, {summary}" for summary, agents in kinds.items())
+
+    def join(self, members: list[Obs], state: Array = None, xp: Any = np) -> Obs:
+        """The team's observations from each agent's. `state` is [B, state_size]; by default zeros."""
+        count, agents = len(members[0].mask), len(members)
+
+        def for_all(x: Array) -> Array:
+            return xp.broadcast_to(x[:, None], (count, agents, *x.shape[1:]))
+
+        masks = [widened(own.mask.reshape(count, -1), self.num_actions, xp) for own in members]
+        mask = xp.stack(masks, axis=1).reshape(count, agents, *self.mask_shape)
+        ids = np.tile(np.eye(agents, dtype=np.float32), (count, 1, 1))
+        if self.pixels:
+            image = xp.stack([own.image for own in members], axis=1)
+            if self.sees_all:
+                image = xp.concatenate([image, for_all(image.reshape(count, -1, *image.shape[3:]))], axis=2)
+            return Obs(ids, image, mask)
+        columns = [xp.stack([widened(own.vector, self.width, xp) for own in members], axis=1), ids]
+        if self.sees_all:
+            columns.append(for_all(columns[0].reshape(count, -1)))
+        elif self.state_size:
+            columns.append(
+                for_all(np.zeros((count, self.state_size), np.float32) if state is None else state)
+            )
+        return Obs(xp.concatenate(columns, axis=2), None, mask)
+
+    def follow(self, before: Obs, obs: Obs, xp: Any = np) -> Obs:
+        """`obs` in the middle of an episode: with the earlier frames from the observation `before`."""
+
+        def member(team: Obs, n: int) -> Obs:
+            mask = obs.mask[:, n]
+            if self.pixels:
+                return Obs(None, team.image[:, n, : self.own_channels], mask)
+            return Obs(team.vector[:, n, : self.each[n].blank_obs.vector.size], None, mask)
+
+        members = [own.follow(member(before, n), member(obs, n), xp) for n, own in enumerate(self.each)]
+        return self.join(members, obs.vector[:, 0, self.own_size :], xp)
+
+    def legal(self, n: int, raw: Any, info: dict[str, Any], batch: int | None = None, xp: Any = np) -> Array:
+        """Of the agent n, if it is in the episode."""
+        own = self.each[n]
+        source = raw if isinstance(raw, dict) and MASK in raw else info
+        if self.masked and self.discrete and MASK in source:
+            return own.flags(source[MASK], batch, xp)
+        return own.all_legal if batch is None else own.all_legal.repeat(batch, axis=0)
+
+    def observe_each(self, views: Sequence[View], over: np.ndarray | None = None) -> Obs:
+        """Of a view from each env. `over` [B, N] marks the observations that follow a termination."""
+        members = []
+        for n, (agent, own) in enumerate(zip(self.agents, self.each)):
+            rows = [row for row, view in enumerate(views) if agent in view.obs]
+            raws = [views[row].obs[agent] for row in rows]
+            seen = own.observe_each(raws, over=None if over is None else over[rows, n]) if rows else None
+            if len(rows) < len(views):
+                blank = jax.tree.map(lambda x: x.repeat(len(views), axis=0), own.blank_obs)
+                seen = with_rows(blank, rows, seen) if rows else blank
+            masks = [
+                self.legal(n, view.obs.get(agent), view.infos.get(agent, {}))
+                if agent in view.acting
+                else own.all_legal & False
+                for view in views
+            ]
+            members.append(Obs(seen.vector, seen.image, np.concatenate(masks)))  # type: ignore[union-attr]
+        return self.join(members, np.array([view.state for view in views]) if self.state_size else None)
+
+    def env_actions(self, actions: np.ndarray) -> list[dict[Any, Any]]:
+        """[B, N, ...] -> for each env, each agent's action."""
+        columns = [by_row(column, len(actions)) for column in self.columns(actions)]
+        return [dict(zip(self.agents, row)) for row in zip(*columns)]
+
+    def columns(self, actions: Array, xp: Any = np) -> list[Any]:
+        return [own.env_actions(actions[:, n, : own.action_width], xp) for n, own in enumerate(self.each)]
+
+    # ------------------------------------------------------------------------------- For a saved policy
+
+    def is_one_array(self, obs: Any) -> bool:
+        """[B, N, ...]"""
+        return np.ndim(obs) == len(self.each[0].parts[0]["shape"]) + 2 if hasattr(obs, "ndim") else False
+
+    def observe(self, obs: Any, info: Any, masks: Any, xp: Any = np) -> tuple[Obs, int | None]:
+        """Of a dict by agent, a tuple or one array, without the critic's state; and the batch's size."""
+        infos = info or {}
+        if self.is_one_array(obs):
+            masks = infos.get(MASK) if masks is None else masks
+            masks = None if masks is None else xp.asarray(masks).swapaxes(0, 1)
+            obs, infos = obs.swapaxes(0, 1), {}
+        if not isinstance(obs, dict):
+            obs, infos = dict(enumerate(obs)), split_info(infos, self.agents)
+        infos = with_masks(infos, masks, obs)
+        batch = next(
+            (own.batch_size(obs[agent]) for agent, own in zip(self.agents, self.each) if agent in obs), None
+        )
+        members = []
+        for n, (agent, own) in enumerate(zip(self.agents, self.each)):
+            if agent in obs:
+                mask = self.legal(n, obs[agent], infos.get(agent, {}), batch, xp)
+                members.append(own.observe(obs[agent], None, batch, xp)._replace(mask=mask))
+            else:
+                absent = own.blank_obs._replace(mask=own.all_legal & False)
+                members.append(jax.tree.map(lambda x: x.repeat(batch or 1, axis=0), absent))
+        return self.join(members, None, xp), batch
+
+    def in_the_form_of(self, obs: Any, actions: Array, batch: int | None, xp: Any = np) -> Any:
+        """[B, N, ...] -> the actions of the agents that `obs` has."""
+        columns = [by_row(x, 1)[0] if batch is None else x for x in self.columns(actions, xp)]
+        if isinstance(obs, dict):
+            return {agent: x for agent, x in zip(self.agents, columns) if agent in obs}
+        return (
+            jax.tree.map(lambda *x: xp.stack(x, axis=1), *columns)
+            if self.is_one_array(obs)
+            else tuple(columns)
+        )

@@ -1,0 +1,208 @@
+"""Teams: PettingZoo's parallel envs, and Gymnasium's that have a Tuple of spaces."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ..arrays import with_rows
+from ..errors import UsageError, require
+from ..flags import HostArgs
+from . import ids
+from .host import Episodes
+from .spaces import MASK, Offer, Spaces, Step
+from .team_spaces import TeamSpaces, View, split_info, with_masks
+
+
+class TupleEnv:
+    """A Gymnasium env with a space per agent, behind PettingZoo's parallel interface."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.metadata = env.metadata
+        self.render = env.render
+        self.close = env.close
+        self.observation_space = env.observation_space.__getitem__
+        self.action_space = env.action_space.__getitem__
+        self.possible_agents = list(range(len(env.action_space)))
+        self.package = type(env.unwrapped).__module__.split(".")[0]
+        self.actions: dict[int, Any] = {}
+        if env.has_wrapper_attr("action_masks"):
+            self.action_masks = env.get_wrapper_attr("action_masks")
+
+    def state(self) -> Any:
+        return self.env.get_wrapper_attr("state")()
+
+    def reset(self, seed: int | None = None) -> tuple[dict[int, Any], dict[int, Any]]:
+        obs, info = self.env.reset(seed=seed)
+        self.agents = self.possible_agents
+        self.time = 0
+        return dict(enumerate(obs)), split_info(info, self.agents)
+
+    def step(self, actions: dict[int, Any]) -> tuple[dict[int, Any], ...]:
+        self.actions |= actions  # one that has left repeats its last
+        self.time += 1
+        obs, reward, terminated, truncated, info = self.env.step(tuple(self.actions.values()))
+        if self.package in ("lbforaging", "rware") and terminated and self.ran_out_of_time():
+            terminated, truncated = False, True
+        if np.isscalar(reward):  # the team's, so it is shared out
+            reward = self.by_agent(np.divide(reward, len(self.agents)))
+        else:  # also of those that have left
+            reward = {agent: reward[agent] for agent in self.possible_agents}
+        terminated, truncated = map(self.by_agent, (terminated, truncated))
+        self.agents = [agent for agent in self.agents if not (terminated[agent] or truncated[agent])]
+        return dict(enumerate(obs)), reward, terminated, truncated, split_info(info, self.possible_agents)
+
+    def by_agent(self, x: Any) -> dict[int, Any]:
+        return {agent: x[agent] if hasattr(x, "__len__") else x for agent in self.agents}
+
+    def ran_out_of_time(self) -> bool:
+        """These two packages report their time limit as a termination."""
+        env = self.env.unwrapped
+        if self.package == "lbforaging":
+            return bool(env.field.any())  # it ends only at the limit, or when the last food is taken
+        return self.time == env.max_steps
+
+
+def make_env(env_id: str, kwargs: dict[str, Any]) -> Any:
+    """One env with PettingZoo's parallel interface."""
+    for prefix, package in (("Foraging-", "lbforaging"), ("rware-", "rware")):
+        if env_id.startswith(prefix):
+            ids.import_user_module(package)  # which registers its ids
+    single = f"{env_id} has a single agent, not a Tuple of spaces per agent; use sebulba_ppo.py."
+    module, _, name = env_id.rpartition(":")
+    if not ids.user_function(env_id) and name not in gym.registry:
+        require(module or not ids.is_host_env(name), single)
+        if "/" in name or "pettingzoo" in sys.modules:
+            zoo = ids.import_user_module("pettingzoo")
+            if name in getattr(zoo, "parallel_registry", ()):
+                return from_registry(zoo, name, kwargs)
+            cure = "choose an env in which all agents act at once"
+            require(name not in getattr(zoo, "aec_registry", ()), f"{name} is turn-based; {cure}.")
+            ids.require_known(env_id, getattr(zoo, "parallel_registry", ()))
+    env = ids.make_env(env_id, kwargs, disable_env_checker=True)
+    if isinstance(env, gym.Env):
+        both: Any = env.observation_space, env.action_space
+        require(all(isinstance(x, gym.spaces.Tuple) and len(x) == len(both[0]) for x in both), single)
+        return TupleEnv(env)
+    cure = "give a Gymnasium env, or a PettingZoo parallel_env, in which all agents act at once"
+    require(not hasattr(env, "agent_iter"), f"{env_id} is turn-based; {cure}.")
+    require(hasattr(env, "possible_agents"), f"{env_id} gave {type(env).__name__}; {cure}.")
+    return env
+
+
+def from_registry(zoo: Any, name: str, kwargs: dict[str, Any]) -> Any:
+    try:
+        return zoo.make("parallel", name, **kwargs)
+    except zoo.env_registry.exceptions.FailedToImport as error:
+        raise UsageError(str(error)) from None
+
+
+def flat_state(env: Any) -> np.ndarray:
+    return np.array(env.state(), np.float32).ravel()
+
+
+def spaces_of(args: HostArgs, kwargs: dict[str, Any], centralized: bool) -> TeamSpaces:
+    with ids.making(args.env_id):
+        env = make_env(args.env_id, kwargs)
+    with contextlib.closing(env):
+        obs, infos = env.reset(seed=0)
+        agents = list(env.possible_agents)
+        require(len(agents) > 1, "the env has a single agent; use sebulba_ppo.py.")
+        each = []
+        for agent in agents:
+            observation = env.observation_space(agent)
+            if isinstance(observation, gym.spaces.Dict) and len(observation) > 1:
+                observation = gym.spaces.Dict(
+                    [(key, part) for key, part in observation.items() if key != MASK]
+                )
+            offer = Offer(observation, env.action_space(agent))
+            each.append(
+                Spaces.of(offer, args.obs_layout, args.frame_stack, masked=False)
+            )  # the team reads masks
+        require(
+            len({(own.discrete, own.sizes, own.action_width) for own in each}) == 1,
+            f"the agents' action spaces differ ({', '.join(map(str, map(env.action_space, agents)))}); "
+            "to share a network they must all be Discrete, or all alike.",
+        )
+        state_size = 0
+        if any(own.pixels for own in each):
+            alike = all(
+                own.blank_obs.vector is None and own.blank_obs.image.shape == each[0].blank_obs.image.shape
+                for own in each
+            )
+            cure = "resize or filter them with a wrapper, or use --obs-layout vector"
+            require(alike, f"if one agent sees an image, all must see only images of one shape; {cure}.")
+        elif centralized:
+            with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # it has no state()
+                state_size = flat_state(env).size
+        places = [x for x in (*obs.values(), *infos.values()) if isinstance(x, dict)]
+        has_masks = hasattr(env, "action_masks") or any(MASK in place for place in places)
+    members = [dataclasses.asdict(own) for own in each]
+    sees_all = centralized and not state_size
+    return TeamSpaces(agents, members, state_size, sees_all, args.action_mask is not False, has_masks)
+
+
+class TeamEnvs:
+    """A step's arrays are [B, N, ...]. An agent that is not in the episode counts as terminated."""
+
+    def __init__(
+        self,
+        env_id: str,
+        kwargs: dict[str, Any],
+        spaces: TeamSpaces,
+        seeds: Sequence[int],
+        episodes: Episodes,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.envs = [stack.enter_context(contextlib.closing(make_env(env_id, kwargs))) for _ in seeds]
+        self.spaces = spaces
+        self.episodes = episodes
+        self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
+        self.views = [self.start(env, seed) for env, seed in zip(self.envs, seeds)]
+        self.obs = spaces.observe_each(self.views)
+
+    def start(self, env: Any, seed: int | None = None) -> View:
+        obs, infos = env.reset(seed=seed)
+        return self.view(env, obs, infos, env.agents)
+
+    def view(self, env: Any, obs: dict[Any, Any], infos: dict[Any, Any], acting: list[Any]) -> View:
+        if acting and self.spaces.masked and hasattr(env, "action_masks"):
+            infos = with_masks(infos, env.action_masks(), acting)
+        return View(obs, infos, acting, flat_state(env) if self.spaces.state_size else None)
+
+    def step(self, actions: np.ndarray) -> Step:
+        reward = np.zeros(actions.shape[:2])
+        terminated = np.ones(actions.shape[:2], bool)
+        truncated = np.zeros(actions.shape[:2], bool)
+        for row, (env, chosen) in enumerate(zip(self.envs, self.spaces.env_actions(actions))):
+            if self.episodes.playing[row]:
+                acting = {agent: chosen[agent] for agent in env.agents}
+                obs, rewards, is_over, is_cut, infos = env.step(acting)
+                for n, agent in enumerate(self.spaces.agents):
+                    reward[row, n] = rewards.get(agent, 0)  # one that has left may still be paid
+                    if agent in acting:
+                        terminated[row, n] = is_over[agent]
+                        truncated[row, n] = is_cut[agent]
+                going = [agent for agent in env.agents if not (is_over.get(agent) or is_cut.get(agent))]
+                self.views[row] = self.view(env, obs, infos, going)
+        self.episodes.add(reward.sum(1))
+        self.obs = final_obs = self.spaces.observe_each(
+            self.views, terminated
+        )  # before a reset writes into them
+
+        if ended := [row for row, view in enumerate(self.views) if not view.acting]:
+            for row in ended:
+                self.episodes.end(row, next(iter(self.views[row].infos.values()), {}))
+                self.views[row] = self.start(self.envs[row])
+            self.obs = with_rows(
+                final_obs, ended, self.spaces.observe_each([self.views[row] for row in ended])
+            )
+        return Step(self.obs, final_obs, reward.astype(np.float32), terminated, truncated)
+
+    def render(self) -> np.ndarray:
+        return self.envs[0].render()

@@ -1,0 +1,63 @@
+"""Writes files whole or not at all, and reads and writes JSON."""
+
+import contextlib
+import errno
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from .errors import SaveError, UsageError, require
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a failure to write its cause and its cure."""
+    try:
+        yield
+    except SaveError:
+        raise
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+        cure = "Make room" if is_full else "Make it writable, or copy the run to where it is"
+        raise SaveError(f"cannot write {path}: {error.strerror}. {cure}, then use --resume.") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on the disk."""
+    partial = path.with_name(".partial")
+    with writing(path):
+        partial.unlink(missing_ok=True)  # a leftover could be a link to any file
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def to_json(value: object) -> bytes:
+    def plain(x: Any) -> object:
+        return x.tolist() if hasattr(x, "tolist") else str(x)
+
+    return json.dumps(value, indent=2, default=plain).encode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Give the folder of a run.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not a JSON object ({error}); mend it.") from None
+    require(isinstance(value, dict), f"{path} is not a JSON object; mend it or restore it from a copy.")
+    return value

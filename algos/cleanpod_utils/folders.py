@@ -1,0 +1,110 @@
+"""Makes or claims the folder of a run, and readies one that is resumed."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import re
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from . import checkpoints, history
+from .errors import UsageError, require, warn
+from .files import read_json, to_json, write_file, writing
+from .flags import RunArgs
+
+PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "gymnax")
+
+
+def make_new(path: Path) -> Path:
+    """`path`, or `path-2` and so on if another run began in the same second."""
+    for number in itertools.count(1):
+        folder = path.with_name(f"{path.name}-{number}") if number > 1 else path
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+def claim(args: RunArgs) -> tuple[Path, filelock.BaseFileLock]:
+    """The run's folder, and the lock that keeps other runs out of it."""
+    name = re.sub(r"[^\w.-]", "_", f"{args.env_id:.80}__{args.exp_name:.80}__{args.seed}")
+    folder = Path(args.resume or args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if args.resume or args.run_dir:
+            folder.mkdir(exist_ok=True)
+        else:
+            folder = make_new(folder)
+        lock = filelock.FileLock(folder / ".lock", timeout=0, thread_local=False)
+        lock.acquire()
+    except filelock.Timeout:
+        cure = f"stop that one first. If it died on another machine, delete {folder / '.lock'}"
+        raise UsageError(f"{folder} is in use by a live run; {cure}.") from None
+    except OSError as error:
+        cure = "make it writable, or resume a copy of it" if args.resume else "give another --run-dir"
+        raise UsageError(f"cannot write to {folder}: {error.strerror}; {cure}.") from None
+    return folder, lock
+
+
+def new_info(folder: Path, script: Path) -> dict[str, Any]:
+    """What `run.json` has of a new run."""
+    is_taken = any(any(folder.glob(pattern)) for pattern in ("args.json", "metrics.csv", "checkpoints/*"))
+    require(not is_taken, f"{folder} holds a run already; use --resume, or another --run-dir.")
+    versions = {"python": sys.version.split()[0]}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"script": script.stem, "versions": versions}
+
+
+def write_settings(folder: Path, args: RunArgs, script: Path, info: dict[str, Any]) -> str:
+    """Returns the run's id."""
+    info = {"id": uuid.uuid4().hex} | info | {"format": checkpoints.FORMAT}
+    with writing(folder):
+        (folder / "checkpoints").mkdir(exist_ok=True)
+    write_file(folder / "run.json", to_json(info))
+    write_file(folder / "args.json", to_json(dataclasses.asdict(args)))
+    copy = folder / f"{script.name}.txt"
+    if not copy.exists():
+        write_file(copy, script.read_bytes())
+    elif copy.read_bytes() != script.read_bytes():
+        warn(f"{script.name} has changed since it was copied to {copy}.")
+    return info["id"]
+
+
+def died_unsaved(folder: Path, info: dict[str, Any]) -> bool:
+    """Whether a run without checkpoints ended before its first one was due, and so never had any."""
+    rows = history.read_events(folder)
+    table = folder / "metrics.csv"
+    if not rows:
+        return not table.exists() or table.read_bytes().count(b"\n") <= 1
+    if info["format"] > 1 and not (folder / "checkpoints").is_dir():  # a run makes it at the start
+        return False
+    flags = read_json(folder / "args.json")
+    cycles = sorted({row.step for row in rows if row.step})
+    if not cycles:
+        return True
+    was_evaluated = any(
+        row.tag == "eval/return" for row in rows
+    )  # the first is the best so far, and is saved
+    was_due = len(cycles) > 1 and 0 < (flags.get("checkpoint_every") or 0) <= cycles[-2]
+    return not (was_evaluated or was_due or cycles[-1] >= (flags.get("total_timesteps") or 0))
+
+
+def take_back(folder: Path, args: RunArgs, step: int, evaluated: bool, began: float) -> None:
+    """To the checkpoint of `step`. Nothing that a user wrote is lost."""
+    settings = folder / "args.json"
+    text = settings.read_bytes()
+    if to_json(json.loads(text)) != text or json.loads(text).keys() - vars(args).keys():
+        history.set_aside(settings)
+    for later, file in checkpoints.checkpoint_files(folder).items():
+        if later > step:
+            file.replace(file.with_suffix(".damaged"))
+    history.rewind(folder, began, step, evaluated)

@@ -1,0 +1,174 @@
+"""From the flags that were given to the ones that a run uses, and the set-up of its process."""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from . import checkpoints, cpu, flags, jobs, migrations
+from .checkpoints import Checkpoint
+from .envs import host, ids
+from .errors import require
+from .files import read_json
+from .flags import Args, HostArgs, RunArgs, spelled
+
+
+def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
+    """Sets this process up, and returns a copy of `args`.
+
+    If they name a saved run, its flags fill in for those that were not given, and its checkpoint comes too.
+    """
+    args = flags.checked(args)
+    given = given_flags(args, type(args)(), args.typed)
+    args.exp_name = args.exp_name or Path(script).stem
+    require_one_mode(args)
+
+    cpu.tune()
+    device_ids = [args.learner_device_ids, args.actor_device_ids if isinstance(args, HostArgs) else None]
+    highest = max((i for chosen in device_ids for i in chosen or ()), default=0)
+    if highest < max(8, os.cpu_count() or 1):
+        cpu.make_cpu_devices(highest + 1)
+    if args.slurm or args.coordinator or args.num_processes > 1 or args.process_id:
+        args = jobs.enter(args, script)
+    else:  # in a job only process 0 could write a cache, and would then skip work that all share
+        cpu.cache_programs()
+    for chosen in device_ids:
+        if chosen is not None:
+            require_devices(chosen)
+
+    args, saved = (
+        with_saved_run(args, given, script) if args.num_processes == 1 else from_leader(args, given, script)
+    )
+    relies = args.target_return is not None or args.patience or args.capture_video
+    cure = "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes."
+    require(args.eval_episodes or not relies, cure)
+    host.seed_global_generators(args.seed + args.process_id)
+    return args, saved
+
+
+def require_one_mode(args: RunArgs) -> None:
+    modes = [spelled(name) for name in ("resume", "evaluate", "auto_resume") if getattr(args, name)]
+    require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
+    require(args.run_dir or not args.auto_resume, "--auto-resume needs a fixed folder; add --run-dir DIR.")
+    require(args.evaluate or not args.best, "--best picks the policy to play; add --evaluate DIR.")
+    require(args.eval_episodes or not args.evaluate, "--evaluate needs --eval-episodes of at least 1.")
+    if folder := args.resume or args.evaluate:
+        require(
+            Path(args.run_dir or folder) == Path(folder),
+            f"{modes[0]} works in the run's own folder; drop --run-dir.",
+        )
+    if path := args.episodes_csv:
+        require(args.evaluate, "--episodes-csv needs a run; add --evaluate DIR.")
+        require(not os.path.lexists(path), f"{path} exists already; give --episodes-csv a new name.")
+        require(
+            Path(path).parent.is_dir(),
+            f"there is no folder {Path(path).parent} for --episodes-csv; make it first.",
+        )
+
+
+def require_devices(chosen: tuple[int, ...]) -> None:
+    problem = "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1."
+    require(len(set(chosen)) == len(chosen) > 0, problem)
+    count = jax.local_device_count()
+    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
+    for i in chosen:
+        require(0 <= i < count, f"there is no device {i}: {cure}.")
+
+
+def given_flags(args: Any, unset: Any, typed: dict[str, Any]) -> dict[str, Any]:
+    """Those on the command line, or set in Python to other than their defaults."""
+    given = {}
+    for flag in dataclasses.fields(args):
+        value = getattr(args, flag.name)
+        default = getattr(unset, flag.name)
+        if dataclasses.is_dataclass(value):
+            given[flag.name] = given_flags(value, default, typed.get(flag.name, {}))
+        elif flag.init and (flag.name in typed or value != default):
+            given[flag.name] = value
+    return given
+
+
+def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
+    """Only process 0 of a job can read the folder. The checkpoint's arrays come later, in `Run`."""
+
+    def read() -> tuple[dict[str, Any], dict[str, Any] | None]:
+        merged, saved = with_saved_run(args, given, script)
+        return dataclasses.asdict(merged), saved.meta if saved else None
+
+    merged, meta = jobs.from_leader(read)
+    if not merged["resume"]:
+        return args, None
+    own = {name: getattr(args, name) for name in flags.LAUNCH & merged.keys()} | {"resume": merged["resume"]}
+    args = dataclasses.replace(checkpoints.args_from(type(args), merged), **own)
+    return args, Checkpoint(meta, {}) if meta else None
+
+
+def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
+    if args.auto_resume and Path(args.run_dir or "", "args.json").exists():
+        args = dataclasses.replace(args, resume=args.run_dir)
+    if not (named := args.resume or args.evaluate):
+        return args, None
+    folder = Path(named)
+    checkpoints.read_info(folder, script)
+    old = checkpoints.args_from(type(args), migrations.upgrade_flags(read_json(folder / "args.json")))
+    old = flags.checked(old, f" in {folder / 'args.json'}")
+    require(
+        "env_id" in given or safe_to_import(old.env_id, folder),
+        f"this run's env is made by the code in {old.env_id!r}, which a folder may not run by itself; "
+        "if you trust it, give it again with --env-id.",
+    )
+    is_moved = given.get("env_id", old.env_id) != old.env_id
+    if is_moved and isinstance(old, HostArgs) and not ids.can_run(old.env_backend, args.env_id):
+        old = dataclasses.replace(old, env_backend="auto", env_kwargs={})  # they were for another library
+    if args.evaluate:  # what the run did beside training is no part of playing its policy
+        old = dataclasses.replace(
+            old, capture_video=False, eval_episodes=old.eval_episodes or args.eval_episodes
+        )
+
+    saved = (
+        checkpoints.load_checkpoint(folder, script, args.best)
+        if args.evaluate
+        else checkpoints.to_resume(folder)
+    )
+    launch = {name: value for name, value in vars(args).items() if name in flags.LAUNCH}
+    merged = flags.overlay(old, given | launch | {"env_kwargs": old.env_kwargs | args.env_kwargs})
+    return (with_saved_network(merged, given, saved) if saved else merged), saved
+
+
+def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> Args:
+    """Saved weights depend on the flags that are named as a field of one of the script's networks."""
+    members = vars(sys.modules[type(args).__module__]).values()
+    networks = [x for x in members if isinstance(x, type) and issubclass(x, nn.Module)]
+    names = {field.name for network in networks for field in dataclasses.fields(network)} - {"name", "parent"}
+    trained = saved.args(type(args))
+    kept = {
+        name: getattr(trained, name) for name in sorted(names & saved.meta["args"].keys() & vars(args).keys())
+    }
+    for name, value in kept.items():
+        require(
+            name not in given or getattr(args, name) == value,
+            f"{spelled(name)} would change the saved shape or meaning of the weights, which were trained "
+            f"with {value}; leave it out, or start a new run.",
+        )
+    return dataclasses.replace(args, **kept)
+
+
+def safe_to_import(env_id: str, folder: Path) -> bool:
+    """Whether a saved env id runs only code that the user had already, and none that came with `folder`."""
+    module, _, name = env_id.rpartition(":")
+    if not module:
+        return True
+    names = module.split(".")
+    if name.isidentifier() or names[0] in sys.stdlib_module_names or any(n[:1] in "_" for n in names):
+        return False
+    spec = importlib.util.find_spec(names[0])
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    for place in (Path(p).resolve() for p in [*places, names[0]]):  # the working folder is searched too
+        if place.is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(place):
+            return False
+    return True

@@ -1,0 +1,104 @@
+"""How an agent plays, and a saved policy that takes the env's own observations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .arrays import Array, Tree, where
+from .envs.actions import by_row
+from .envs.spaces import Obs
+from .errors import require
+
+
+class Player(NamedTuple):
+    """A script's agent, for evaluation, `load_policy` and export alike. Arrays have the batch first."""
+
+    # Pure: (memory, obs, the last reward, noise) -> (memory, action). Noise of 0 gives the likeliest action.
+    choose: Callable[[Tree, Obs, Array, Array], tuple[Tree, Array]]
+    draw_noise: Callable[
+        [Sequence[np.random.Generator]], Array
+    ]  # for one step, with a generator for each env
+    deterministic: bool  # the noise is 0
+    memory: Tree = None  # of one env, at the start of an episode
+    reads_reward: bool = False
+
+    def noise(self, rngs: Sequence[np.random.Generator]) -> Array:
+        drawn = self.draw_noise(rngs)
+        return np.zeros_like(drawn) if self.deterministic else drawn
+
+    def blank_memory(self, count: int) -> Tree:
+        return jax.tree.map(lambda x: x.repeat(count, axis=0), self.memory)
+
+
+class Kept(NamedTuple):
+    """What a saved policy carries from one step of an episode to the next."""
+
+    frames: Obs | None  # if they are stacked
+    memory: Tree
+
+
+class SavedPolicy:
+    """Maps a raw observation of the env, or a batch of them, to actions that the env accepts."""
+
+    def __init__(self, spaces: Any, player: Player, seed: int) -> None:
+        self.spaces = spaces
+        self.player = player
+        self.rng = np.random.default_rng(seed)
+        self.reset()
+
+    def __call__(self, obs: Any, reward: Any = None, *, mask: Any = None) -> Any:
+        """`reward` is what the last action earned. `mask` is the env's, unless that is in the observation."""
+        batch = self.spaces.batch_size(obs)
+        actions = self.spaces.env_actions(self.act(self.spaces.observe(obs, mask, batch), reward))
+        return by_row(actions, 1)[0] if batch is None else actions
+
+    def reset(self, envs: Any = None) -> None:
+        """Call at the start of an episode: in every env, or in these rows of the batch."""
+        if envs is None:
+            self.first: Array = np.ones(0, bool)
+            self.kept = Kept(None, None)
+        elif len(self.first):
+            self.first[envs] = True
+
+    def blank(self, count: int) -> Kept:
+        frames = self.spaces.blank_obs._replace(mask=None) if self.spaces.frames > 1 else None
+        return Kept(jax.tree.map(lambda x: x.repeat(count, axis=0), frames), self.player.blank_memory(count))
+
+    def act(self, obs: Obs, reward: Any) -> np.ndarray:
+        count = len(jax.tree.leaves(obs)[0])
+        if count != len(self.first):
+            cure = "the policy remembers a batch of another size; call its reset() first."
+            require(not jax.tree.leaves(self.kept), cure)
+            self.first = np.ones(count, bool)
+            self.kept = self.blank(count)
+        cure = "this policy was trained on rewards too; call it with reward=, what its last action earned."
+        require(reward is not None or not self.player.reads_reward or self.first.all(), cure)
+        rewards = np.full(count, reward if reward is not None and self.player.reads_reward else 0, np.float32)
+        self.kept, action = self.step(
+            self.kept, self.first, obs, rewards, self.player.noise([self.rng] * count)
+        )
+        self.first = np.zeros(count, bool)
+        return np.asarray(action)
+
+    def step(
+        self, kept: Kept, first: Array, obs: Obs, reward: Array, noise: Array, xp: Any = np
+    ) -> tuple[Kept, Array]:
+        """Pure, so that export can trace it with jax.numpy as `xp`. `first` marks the episodes that begin."""
+        frames = None
+        if kept.frames is not None:
+            obs = where(first, obs, self.spaces.follow(kept.frames, obs, xp), xp)
+            frames = obs._replace(mask=None)
+        memory = where(first, self.player.memory, kept.memory, xp)
+        memory, action = self.player.choose(memory, obs, reward, noise)
+        return Kept(frames, memory), action
+
+
+class SavedTeamPolicy(SavedPolicy):
+    """Maps the agents' raw observations, a dict, a tuple or one array, to actions in the same form."""
+
+    def __call__(self, obs: Any, info: Any = None, mask: Any = None, reward: Any = None) -> Any:  # type: ignore[override]
+        """Pass the env's `info` too if that is where it has action masks, or else its `action_masks()`."""
+        seen, batch = self.spaces.observe(obs, info, mask)
+        return self.spaces.in_the_form_of(obs, self.act(seen, reward), batch)

@@ -1,0 +1,80 @@
+"""Writes and reads `replay.npz`, for --save-replay."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import migrations
+from .arrays import first_not_finite
+from .envs.spaces import Spaces
+from .errors import UsageError, require, warn
+from .files import replacing
+from .migrations import Arrays
+
+
+def layout_of(arrays: Arrays) -> bytes:
+    return json.dumps({name: [x.shape, x.dtype.descr] for name, x in arrays.items()}).encode()
+
+
+def save_replay(path: Path, arrays: Arrays) -> None:
+    """In pieces, so that loading needs no second copy in memory and blank rows need no disk."""
+    pieces: dict[str, Any] = {"layout": layout_of(arrays)}
+    for name, x in arrays.items():
+        rows = max(1, 2**22 * len(x) // x.nbytes)
+        for start in range(0, len(x), rows):
+            if x[start : start + rows].view(np.uint8).any():
+                pieces[f"{name}/{start}"] = x[start : start + rows]
+    with replacing(path) as file:
+        np.savez(file, **pieces)
+
+
+def read_pieces(archive: Any, arrays: Arrays) -> None:
+    for key in set(archive) - {"layout"}:
+        name, _, start = key.rpartition("/")
+        piece = archive[key]
+        columns = {field: piece[field] for field in piece.dtype.names or ()} or {name: piece}
+        if bad := first_not_finite(columns):
+            raise FloatingPointError(f"its {bad} is not finite")
+        arrays[name][int(start) : int(start) + len(piece)] = piece
+
+
+def read_older(archive: Any, arrays: Arrays, spaces: Spaces) -> bool:
+    """Whether it is a replay of an earlier format, with as many rows and envs as `arrays`."""
+    layout = json.loads(archive["layout"].item())
+    table = "steps" if "steps" in layout else "rows"
+    if table not in layout or tuple(layout[table][0]) != arrays[f"{table}/reward"].shape or spaces.mask:
+        return False
+    old = {}
+    for name, (shape, fields) in layout.items():
+        old[name] = np.zeros(shape, [tuple(field) for field in fields] if name == table else fields[0][1])
+        if name == "planes" and spaces.pixels and spaces.blank_obs.vector is None:
+            old[name] = arrays[name] if arrays[name].shape == old[name].shape else old[name]  # no second copy
+        elif name in arrays and name != "planes" and arrays[name].shape != old[name].shape:
+            return False
+    read_pieces(archive, old)
+    migrations.upgrade_replay(old, arrays, spaces)
+    return True
+
+
+def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
+    """Fills blank `arrays` in place. If the file is damaged or not finite, says so and leaves them blank."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if archive["layout"].item() == layout_of(arrays):
+                read_pieces(archive, arrays)
+            else:
+                require(
+                    read_older(archive, arrays, spaces),
+                    f"these flags change the shape of the replay in {path}; leave out those that do "
+                    "(such as --buffer-size and --num-envs), or delete that file to have replay refilled.",
+                )
+        return True
+    except UsageError:
+        raise
+    except Exception as error:
+        warn(f"{path} is damaged ({error}).")
+        for x in arrays.values():
+            x[:] = 0
+        return False

@@ -1,0 +1,309 @@
+"""A run in progress: its folder, its counters, and when it evaluates, saves and stops."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import os
+import shlex
+import statistics
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Generic, Self, SupportsFloat
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from . import advice, checkpoints, folders, jobs, logs, replay_file
+from .arrays import is_finite, not_finite, require_finite
+from .checkpoints import State
+from .envs.host import Episode, HostEnv
+from .errors import SaveError, require, warn
+from .evaluation import Result, evaluate, means_of, totals_of
+from .flags import HostArgs, RunArgs
+from .policy import Player
+from .stops import Signals, Stopped
+
+SIGPIPE = 13
+
+
+class Run(Generic[State]):
+    """A `with` block around training. It resumes if `args` say so, and saves however the block ends.
+
+    After a signal it then raises SystemExit(128 + signal). In a job every process has a Run, but only
+    process 0 evaluates and touches the folder.
+
+    A resume fills the arrays of `replay` in, if `save_replay` had them written with each checkpoint.
+    """
+
+    def __init__(
+        self,
+        args: RunArgs,
+        script: str,
+        state: State,
+        spaces: Any,
+        replay: dict[str, np.ndarray] | None = None,
+        save_replay: bool = False,
+    ) -> None:
+        self.args = args
+        self.script = Path(script)
+        self.spaces = spaces
+        self.replay = replay if args.num_processes == 1 else None  # in a job, each has only a shard
+        if save_replay and self.replay is None:
+            warn("a job of several processes saves no replay; a resume refills it.")
+        self.save_replay = save_replay
+        self.leads = jobs.leads()
+
+        self.state = state  # after the last whole cycle
+        self.step = 0
+        self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
+        self.saved = (0, 0)  # the step and the number of evaluations in the newest checkpoint
+        self.began = time.time()  # less the seconds of earlier launches
+
+        self.logs: logs.Logs | None = None
+        self.waits: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))  # of the latest cycles
+        self.signals = Signals()
+        self.busy = threading.RLock()  # against the thread that saves a run which hangs
+
+    # ------------------------------------------------------------------------- What a training loop uses
+
+    @property
+    def finished(self) -> str:
+        """Why training is over, or "" if it is not."""
+        args = self.args
+        scores = [score for _, score in self.evaluations]
+        if scores and args.target_return is not None and scores[-1] >= args.target_return:
+            return f"stopped early at step {self.step:,}: reached --target-return {args.target_return:g}"
+        if scores and args.patience and len(scores) - 1 - scores.index(max(scores)) >= args.patience:
+            return f"stopped early at step {self.step:,}: no new best within --patience {args.patience}"
+        if self.step >= args.total_timesteps:
+            return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
+        return ""
+
+    @property
+    def evaluation_due(self) -> bool:
+        """Before training, every --eval-every steps, and at the end."""
+        if not self.args.eval_episodes:
+            return False
+        if not self.evaluations:
+            return True
+        last, _ = self.evaluations[-1]
+        return last < self.step and (bool(self.finished) or self.has_passed(self.args.eval_every, last))
+
+    def evaluate(self, env: HostEnv, player: Player) -> None:
+        scores = {}
+        if self.leads:
+            scores = evaluate(
+                self.args, env, player, self.dir, self.step, lambda: bool(self.signals.number)
+            ).scores
+        self.log_evaluation(scores)
+
+    def log_evaluation(self, scores: Mapping[str, float]) -> None:
+        """In a job, those of process 0 count."""
+        (scores, *_), signal = self.exchange(scores)
+        if signal:  # which may have cut the evaluation short
+            raise Stopped
+        if not math.isfinite(scores["eval/return"]):
+            not_finite(f"eval/return is {scores['eval/return']}", self.step)
+        with self.busy:
+            self.log(self.step, scores)
+            self.evaluations.append((self.step, float(scores["eval/return"])))
+        self.say(f"step {self.step:,}: eval/return {scores['eval/return']:.6g}")
+        if scores["eval/cut_off"]:
+            self.say(f"{scores['eval/cut_off']:g} episodes cut off by --eval-max-steps")
+        self.save_if_due()
+
+    def end_cycle(
+        self, state: State, steps: int, scalars: Mapping[str, SupportsFloat], episodes: Sequence[Episode] = ()
+    ) -> None:
+        """Logs a cycle of `steps` env steps. Its state is the one to save from now on, if it is finite."""
+        step = self.step + steps
+        row = {tag: float(value) for tag, value in scalars.items()}
+        totals, signal = self.exchange(totals_of(episodes))
+        for tag, value in row.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                not_finite(f"{tag} is {value}", step)
+            if tag.endswith("_wait"):
+                self.waits[tag].append(value)
+        if not is_finite(state):
+            require_finite(state, "the state", step)  # which names the array
+
+        row |= means_of(totals)
+        row["charts/SPS"] = self.progress.speed(step)
+        with self.busy:
+            self.log(step, row)
+            self.state = state
+            self.step = step
+        if line := self.progress.line(step, row):
+            self.say(line, passing=True)
+        if signal:
+            raise Stopped
+        self.save_if_due()
+
+    def raise_if_stopped(self) -> None:
+        """For a loop that waits. A job stops only at a cycle's end, where no process is left hanging."""
+        if self.signals.number and self.args.num_processes == 1:
+            raise Stopped
+
+    def say(self, message: str, passing: bool = False) -> None:
+        try:
+            if self.leads:
+                logs.show(message, passing)
+        except BrokenPipeError:  # `| head` has read enough
+            self.signals.note(self.signals.number or SIGPIPE)
+        except OSError:  # the terminal has hung up
+            pass
+
+    def result(self) -> Result:
+        return Result(self.dir, self.step, [score for _, score in self.evaluations])
+
+    # ------------------------------------------------------------------------------------------ Opening
+
+    def __enter__(self) -> Self:
+        require(
+            not self.args.track or importlib.util.find_spec("wandb"),
+            "--track needs Weights & Biases; install it with: pip install wandb",
+        )
+        with contextlib.ExitStack() as stack:
+            folder, self.step, self.evaluations = jobs.from_leader(lambda: self.open_folder(stack))
+            self.dir = Path(folder)
+            if self.args.num_processes > 1:
+                self.state = multihost_utils.broadcast_one_to_all(self.state)
+            self.progress = logs.Progress(self.step, self.args.total_timesteps)
+            self.signals.listen(stack, self.abandon)
+            self.resources = stack.pop_all()
+        return self
+
+    def open_folder(self, stack: contextlib.ExitStack) -> tuple[str, int, list[tuple[int, float]]]:
+        """Returns what the other processes of a job need to know."""
+        self.dir, self.lock = folders.claim(self.args)
+        stack.callback(self.lock.release)
+        info = self.resume() if self.args.resume else folders.new_info(self.dir, self.script)
+        if self.evaluation_due or not self.finished:
+            run_id = folders.write_settings(self.dir, self.args, self.script, info)
+            self.logs = logs.Logs(self.args, self.dir, self.began, run_id, stack)
+            self.say(f"run folder: {self.dir}")
+            self.say(f"{self.args.env_id}: {self.spaces.summary()}")
+            self.say("\n".join(advice.layout(self.args)))
+        return str(self.dir), self.step, self.evaluations
+
+    def resume(self) -> dict[str, Any]:
+        """Returns `run.json`. Nothing in the folder changes until all that could be refused has been read."""
+        info = checkpoints.read_info(self.dir, self.script)
+        checkpoint = checkpoints.to_resume(self.dir, quiet=True)  # again, now that no other run can write
+        if checkpoint:
+            self.state = checkpoint.restore(self.state)
+            self.step = checkpoint.step
+            self.evaluations = checkpoint.meta["evaluations"]
+            self.saved = self.step, len(self.evaluations)
+            self.began -= checkpoint.meta["seconds"]
+        else:
+            cure = "copy its checkpoints/ too, or start a new run in another folder"
+            require(
+                folders.died_unsaved(self.dir, info),
+                f"{self.dir} has a log but no checkpoint to go on from; {cure}.",
+            )
+        if self.finished and not self.evaluation_due:
+            return info
+
+        path = self.dir / "replay.npz"
+        if (
+            self.replay
+            and self.step
+            and path.exists()
+            and replay_file.load_replay(path, self.replay, self.spaces)
+        ):
+            self.say(f"replay restored from {path}")
+        folders.take_back(self.dir, self.args, self.step, self.step in dict(self.evaluations), self.began)
+        self.say(f"resuming at step {self.step:,}" if checkpoint else "no checkpoint yet: starting again")
+        return info
+
+    # ------------------------------------------------------------------------------- Logging and saving
+
+    def exchange(self, value: Any) -> tuple[list[Any], int]:
+        """Every process's `value`, and a signal that any of them has had. So all stop at the same point."""
+        messages = jobs.gather([self.signals.number, value])
+        signal = max(number for number, _ in messages)
+        if signal:
+            self.signals.note(signal)
+        return [value for _, value in messages], signal
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        if self.logs:
+            self.logs.write(step, scalars)
+
+    def has_passed(self, period: int, since: int) -> bool:
+        """Whether a multiple of `period` lies between the step `since` and this one."""
+        return period > 0 and self.step // period > since // period
+
+    def save_if_due(self) -> None:
+        is_best = [self.step] == checkpoints.best_first(self.evaluations)[:1]
+        if (
+            is_best or self.has_passed(self.args.checkpoint_every, self.saved[0])
+        ) and not self.evaluation_due:
+            self.save()
+
+    def save(self) -> None:
+        with self.busy:
+            if not self.logs or self.saved == (self.step, len(self.evaluations)):
+                return
+            self.logs.sync()
+            meta = {
+                "step": self.step,
+                "seconds": time.time() - self.began,
+                "evaluations": self.evaluations,
+                "args": dataclasses.asdict(self.args),
+                "spaces": dataclasses.asdict(self.spaces),
+            }
+            checkpoints.save(self.dir, self.state, meta)
+            self.saved = self.step, len(self.evaluations)
+            if self.replay and self.save_replay:
+                replay_file.save_replay(self.dir / "replay.npz", self.replay)
+
+    # ------------------------------------------------------------------------------------------- Ending
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        with self.resources:
+            self.save()
+            if error is None or kind is Stopped:
+                jobs.gather(None)  # no process leaves while process 0 still writes
+            elif not self.came_of_a_signal(error):
+                return
+        if error:
+            self.say(self.how_to_go_on())
+            sys.exit(128 + self.signals.number)
+        self.say(self.finished if self.logs else f"nothing to do: this run {self.finished}")
+        if isinstance(self.args, HostArgs) and {"time/actor_wait", "time/learner_wait"} <= self.waits.keys():
+            actors = statistics.median(self.waits["time/actor_wait"])
+            learner = statistics.median(self.waits["time/learner_wait"])
+            self.say(advice.bottleneck(self.args, actors, learner))
+
+    def came_of_a_signal(self, error: BaseException) -> bool:
+        """A signal to a whole job also ends simulators and workers, and may reach them first."""
+        if isinstance(error, SaveError) or not isinstance(error, Exception):
+            return False
+        time.sleep(0.3)
+        return bool(self.signals.heard())
+
+    def abandon(self) -> None:
+        """Saves and ends the process, from another thread, while the main one is stuck."""
+        with self.busy:
+            try:
+                self.save()
+            except Exception as error:
+                print(f"error: {error}", file=sys.stderr)
+                os._exit(1)
+            if self.leads:
+                self.say(self.how_to_go_on())
+                self.lock.release()  # where there is no flock, it would outlive this process
+                if self.args.num_processes > 1:
+                    time.sleep(1)  # the others leave first: they would abort if they lost the coordinator
+            os._exit(128 + self.signals.number)
+
+    def how_to_go_on(self) -> str:
+        return f"stopped at step {self.step:,}; go on with --resume {shlex.quote(str(self.dir))}"

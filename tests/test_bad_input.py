@@ -1,0 +1,104 @@
+"""Bad input gets a message with its cause and its cure, before a run folder is made."""
+
+import json
+import os
+import sys
+
+import pytest
+
+import cleanpod_utils as utils
+from harness import QUICK, call
+
+ALL = list(QUICK)
+HOST = [script for script in ALL if script != "anakin_ppo"]
+SINGLE = [script for script in HOST if script != "sebulba_ippo"]
+PPO = [script for script in ALL if "ppo" in script]
+OFF_POLICY = ["sac", "r2d2"]
+
+
+def env(name, **options):
+    return f"--env-id {name} --env-kwargs '{json.dumps(options)}'"
+
+
+CASES = [  # scripts, flags, message
+    (ALL, "--num-envs 4.5", "give a whole number"),
+    (ALL, "--env-kwargs [1]", "give a JSON object"),
+    (ALL, "--gamma 1.5", "--gamma is 1.5.*at most 1"),
+    (ALL, "--learning-rate 0", "above 0"),
+    (ALL, "--eval-episodes 1e7", "at most 100000"),
+    (ALL, "--learner-device-ids 0 99", "there is no device 99"),
+    (ALL, "--hidden-sizes 1e6 1e6", "GB.*lower .*--hidden-sizes"),
+    (ALL, "--env-id no_such_module:Env-v0", "PYTHONPATH"),
+    (ALL, """--env-kwargs '{"colour": 1}'""", "colour"),
+    (HOST, "--policy-lag 2", "--policy-lag is 2"),
+    (HOST, "--num-envs 1e6", "--num-envs is 1000000.*at most 100000"),
+    (HOST, "--num-envs 3 --num-actor-threads 2", "try 2 or 4"),
+    (PPO, "--update-epochs 1e7", "at most 10000"),
+    (PPO, "--num-steps 1e10", "GB.*--num-envs or --num-steps"),
+    (PPO, "--num-envs 4 --num-steps 1 --num-minibatches 4", "minibatch of one step"),
+    (PPO, "--learner-device-ids 0 1 2", "try 3 or 6"),
+    (
+        ["sebulba_ppo", "anakin_ppo", "sebulba_ippo"],
+        "--num-envs 3 --num-steps 5",
+        "5 must be a multiple of 4.*try 4 or 8",
+    ),
+    (["sebulba_ppo_rnn"], "--num-envs 6 --num-minibatches 4", "6 must be a multiple of 4.*whole sequences"),
+    (["sebulba_ppo", "sebulba_ppo_rnn", "r2d2"], "--preset fast", "for (an )?image"),
+    (OFF_POLICY, "--learning-starts 2000 --buffer-size 1999", "give 2000 or more"),
+    (OFF_POLICY, "--buffer-size 1e12", "GB.*lower --buffer-size"),
+    (OFF_POLICY, "--updates-per-step 1e9", "GB.*--updates-per-step"),
+    (OFF_POLICY, "--updates-per-step 0", "above 0"),
+    (OFF_POLICY, "--batch-size 5 --learner-device-ids 0 1", "try 4 or 6"),
+    (OFF_POLICY, env("toy_spaces:Aim", action="vast"), "2,048 choices, and this script takes 1,024"),
+    (["sac"], "--env-id toy_envs:Boundless-v0", "unbounded actions"),
+    (["sac"], "--batch-size 256 --buffer-size 200", "give 256 or more"),
+    (["sac"], "--target-entropy-scale 1.5", "at most 1"),
+    (["sac"], "--env-id toy_spaces:Screen --preset fast", "is for vectors"),
+    (["sac"], "--preset strong", "continuous actions"),
+    (["r2d2"], "--env-id Pendulum-v1", "continuous actions.*use sac.py"),
+    (["r2d2"], "--buffer-size 200", "give 264 or more"),
+    (["r2d2"], "--sequence-stride 21", "at most 20"),
+    (["r2d2"], "--burn-in -1", "at least 0"),
+    (["r2d2", "sebulba_ppo_rnn"], "--recurrent-size 1e6", "GB.*--recurrent-size"),
+    (SINGLE, "--env-id ALE/Pongg-v5", "Did you mean Pong-v5"),
+    (SINGLE, "--env-id Cartpole", "Did you mean CartPole-v1"),
+    (SINGLE, "--env-id Breakout-v5 --num-envs 1e5", "at most 10000"),
+    (SINGLE, env("Pong-v5", noop_max=0), "give 1, for none"),
+    (SINGLE, env("CartPole-v1", sutton_barto_reward=True), "--env-backend gymnasium"),
+    (SINGLE, "--env-id os:getcwd", "gave str, not a gymnasium.Env"),
+    (SINGLE, "--env-id toy_envs:Toy-v0 --capture-video", "cannot render"),
+    (SINGLE, "--env-id toy_spaces:Cue --action-mask", "needs action_masks"),
+    (SINGLE, "--env-id toy_spaces:wrapped_envs", 'autoreset_mode="SameStep"'),
+    (SINGLE, env("toy_envs:Shaped-v0", obs="text"), "Text.* is not supported"),
+    (SINGLE, env("toy_spaces:Aim", action="mixed"), "Tuple.* is not supported.*TransformAction"),
+    (SINGLE, env("toy_spaces:Level", most=1), "licence is in use.*--eval-episodes 0"),
+    (SINGLE, env("toy_spaces:Rough", fault="no seed"), "'seed'.*Gymnasium's API, not Gym's"),
+    (SINGLE, env("toy_spaces:Rough", fault="four values"), "Gymnasium's API, not Gym's"),
+    (SINGLE, env("toy_spaces:Rough", fault="no info"), "gave None as info"),
+    (SINGLE, env("toy_spaces:Rough", fault="category"), r"\['eye'\] is 2, outside"),
+    (SINGLE, env("toy_spaces:Rough", fault="bright"), r"\['eye'\] has pixels from 30 to 200"),
+    (SINGLE, env("toy_spaces:Rough", fault="faint"), r"\['eye'\] has pixels from 0.1 to 0.4"),
+    (["anakin_ppo"], "--env-id Breakout-v5", "sebulba_ppo.py"),
+    (["anakin_ppo"], "--env-id ALE/Pong-v5", "sebulba_ppo.py"),
+    (["anakin_ppo"], "--env-id toy_envs:Toy", "sebulba_ppo.py"),
+    (["anakin_ppo"], "--env-id Breakout-minatar", "Did you mean Breakout-MinAtar"),
+    (["anakin_ppo"], "--env-id toy_jax_envs:Toy --capture-video", "cannot render"),
+    (["anakin_ppo"], "--num-seeds 0", "--num-seeds is 0"),
+    (["anakin_ppo"], "--num-seeds 1e8", "GB.*lower --num-seeds"),
+    (["anakin_ppo"], "--eval-seed 1", "add --evaluate"),
+    (["sebulba_ippo"], "--env-id CartPole-v1", "single agent.*use sebulba_ppo.py"),
+    (["sebulba_ippo"], "--env-id Breakout-v5", "single agent"),
+    (["sebulba_ippo"], "--env-id toy_teams:in_turns", "turn-based"),
+    (["sebulba_ippo"], env("toy_teams:Relay", actions=["box", "n"]), "action spaces differ"),
+    (["sebulba_ippo"], "--env-id Foraging-8x8-2p-1f", "Did you mean Foraging-8x8-2p-1f-v3"),
+    (["sebulba_ippo"], "--env-id rware-tiny-2ag-v2", "Install it with: pip install rware"),
+]
+
+
+@pytest.mark.parametrize(("scripts", "flags", "message"), CASES, ids=[flags for _, flags, _ in CASES])
+def test_bad_input_is_refused_before_a_folder_is_made(scripts, flags, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rware", None)
+    for script in scripts:
+        with pytest.raises(utils.UsageError, match=message):
+            call(script, f"{QUICK[script]} {flags}")
+        assert not os.listdir()

@@ -484,7 +484,6 @@ class Replay:
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-@functools.partial(jax.jit, static_argnames="network")
 def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, dice: Array) -> tuple[Array, Array]:
     """The action [B] and the next memory. Dice of 0 take the best action; others pick a legal one."""
     q, memory = network.apply(policy.params, take(inputs, None), memory)
@@ -564,13 +563,14 @@ class Actor(threading.Thread):
             self.error = error  # for `receive` to raise
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+        compiled_act = utils.bind(act, self.network, policy)
         rows = []
         for dice in roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
             memory = self.memory
-            action, self.memory = map(np.asarray, act(self.network, policy, inputs, memory, dice))
+            action, self.memory = map(np.asarray, compiled_act(inputs, memory, dice))
             step = envs.step(action[:, None])
             self.inputs = Inputs(step.obs, action, step.reward, step.terminated | step.truncated)
             rows.append(

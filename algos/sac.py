@@ -481,7 +481,6 @@ class Replay:
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-@functools.partial(jax.jit, static_argnames="network")
 def act(network: Network, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
     """With noise of 0: the mean action, or the most likely one."""
     features = network.torso.apply(policy.torso, prepare(obs, policy.obs_moments))
@@ -557,6 +556,7 @@ class Actor(threading.Thread):
             self.error = error  # for `receive` to raise
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+        compiled_act = utils.bind(act, self.network, policy)
         rows = []
         for t, noise in enumerate(draw_noise(self.env.spaces, self.args.num_steps, self.rngs)):
             if self.stopping:
@@ -565,7 +565,7 @@ class Actor(threading.Thread):
             if self.step + t * self.args.num_envs < self.args.learning_starts:
                 action = random_action(self.env.spaces, obs, noise)
             else:
-                action = np.asarray(act(self.network, policy, obs, noise))
+                action = np.asarray(compiled_act(obs, noise))
             step = envs.step(action)
             rows.append(Rollout(obs, action, step.final_obs, step.reward, step.terminated, step.truncated))
         return stack(rows)

@@ -358,22 +358,19 @@ def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> A
     return jax.tree.map(lambda x: x.reshape(*noise.shape[:2], *x.shape[1:]), acted)
 
 
+def act_in_columns(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
+    return jnp.dstack(act(network, policy, obs, noise))
+
+
 def fast_act(network: ActorCritic, policy: Policy) -> Callable[[utils.Obs, Array], Acted]:
-    """`act`, compiled for one policy. A small network's call is mostly spent on arguments and results."""
-    leaves, tree = jax.tree.flatten(policy)
-    compiled = compile_act(network, tree)
+    """`act`, compiled for one policy. It fetches one array, not three: each costs as much as the maths."""
+    compiled = utils.bind(act_in_columns, network, policy)
 
     def call(obs: utils.Obs, noise: Array) -> Acted:
-        columns = np.asarray(compiled(leaves, obs, noise))
+        columns = np.asarray(compiled(obs, noise))
         return Acted(value=columns[..., 0], log_prob=columns[..., 1], action=columns[..., 2:])
 
     return call
-
-
-@functools.lru_cache(maxsize=8)
-def compile_act(network: ActorCritic, tree: jax.tree_util.PyTreeDef) -> Callable[..., Array]:
-    """It takes the policy as a plain list, and gives `Acted` as the columns of one array."""
-    return jax.jit(lambda leaves, *inputs: jnp.dstack(act(network, tree.unflatten(leaves), *inputs)))
 
 
 def draw_noise(spaces: utils.TeamSpaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:

@@ -432,28 +432,23 @@ def act(
     return Acted(value, dist.log_prob(action), action), memory
 
 
+def act_in_columns(
+    network: ActorCritic, policy: Policy, obs: utils.Obs, past: Past, memory: Array, noise: Array
+) -> tuple[Array, Array]:
+    acted, memory = act(network, policy, obs, past, memory, noise)
+    return jnp.column_stack(acted), memory
+
+
 def fast_act(network: ActorCritic, policy: Policy) -> Callable[..., tuple[Acted, Array]]:
-    """`act`, compiled for one policy. A small network's call is mostly spent on arguments and results."""
-    leaves, tree = jax.tree.flatten(policy)
-    compiled = compile_act(network, tree)
+    """`act`, compiled for one policy. It fetches one array, not three: each costs as much as the maths."""
+    compiled = utils.bind(act_in_columns, network, policy)
 
     def call(obs: utils.Obs, past: Past, memory: Array, noise: Array) -> tuple[Acted, Array]:
-        columns, memory = compiled(leaves, obs, past, memory, noise)
+        columns, memory = compiled(obs, past, memory, noise)
         columns = np.asarray(columns)
         return Acted(value=columns[:, 0], log_prob=columns[:, 1], action=columns[:, 2:]), memory
 
     return call
-
-
-@functools.lru_cache(maxsize=8)
-def compile_act(network: ActorCritic, tree: jax.tree_util.PyTreeDef) -> Callable[..., tuple[Array, Array]]:
-    """It takes the policy as a plain list, and gives `Acted` as the columns of one array."""
-
-    def act_on_leaves(leaves: list[Array], *inputs: utils.Tree) -> tuple[Array, Array]:
-        acted, memory = act(network, tree.unflatten(leaves), *inputs)
-        return jnp.column_stack(acted), memory
-
-    return jax.jit(act_on_leaves)
 
 
 def draw_noise(spaces: utils.Spaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:

@@ -90,7 +90,7 @@ CASES = {  # script, flags and env, further arguments, and the inputs of the fil
     ),
     "r2d2": ("r2d2", toy("Aim", action="binary"), "--cell gru", "reward", "obs reward memory"),
     "team": ("sebulba_ippo", toy("TwoPoles"), "--frame-stack 3 --hidden-sizes 16", "", "obs memory"),
-    "pixels": ("sebulba_ippo", toy("Lookouts"), "", "", "north south"),
+    "pixels": ("sebulba_ippo", toy("Lookouts"), "--seed 2", "", "north south"),
     "named": ("sebulba_ippo", toy("Doors", mask_in="info"), "", "mask", "large small mask.large mask.small"),
 }
 

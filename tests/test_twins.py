@@ -11,7 +11,7 @@ PPO, RNN, TEAM, ANAKIN = "sebulba_ppo", "sebulba_ppo_rnn", "sebulba_ippo", "anak
 VERSIONS = {  # names with several meanings -> the groups of scripts that share one. All others have just one.
     "Args Actor Network Replay check learn learn_from_replay main": [],
     "ActorCritic Batch Rollout build_network init_state learn_from_rollout update": [{PPO, ANAKIN}],
-    "act compile_act fast_act": [],
+    "act act_in_columns fast_act": [],
     "LearnerState Policy make_optimizer": [{PPO, RNN, TEAM, ANAKIN}],
     "prepare": [{PPO, RNN, TEAM, ANAKIN}],
     "ppo_loss update_normalisers": [{PPO, RNN, ANAKIN}],

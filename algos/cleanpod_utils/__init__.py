@@ -37,4 +37,5 @@ from .limits import bytes_of, require_memory, require_multiple
 
 # Arrays and devices.
 from .arrays import Array, Tree, named_leaves, require_finite
+from .calls import bind
 from .cpu import make_cpu_devices

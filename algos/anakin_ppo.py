@@ -142,7 +142,7 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
-            # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+            # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
             x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
             x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
@@ -178,7 +178,10 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action. Several choices always have a mask."""
+    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+
+    Several choices always have a mask: it pads those with fewer options, and its shape gives A.
+    """
     if mask is None:
         return head[:, None]
     return jnp.where(mask.reshape(head.shape), head, -1e9).reshape(len(head), -1, mask.shape[-1])
@@ -259,9 +262,9 @@ def normalised_part(obs: utils.Obs) -> Array:
 
 def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
     """What the network sees: standardised, if there are moments, and with an image's channels last."""
-    if moments is not None:
+    if moments is not None:  # until the first cycle has been learned from, they change nothing but the clip
         x = jnp.clip(standardise(normalised_part(obs), moments), -10, 10)
-        # The network divides an image by 255.
+        # The 255 cancels that by which the network divides an image, which else stays uint8 until then.
         obs = obs._replace(image=255 * x) if obs.vector is None else obs._replace(vector=x)
     if obs.image is not None:
         obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
@@ -285,6 +288,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
     return advantages
 
 
+# In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
     """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
     log_ratio = dist.log_prob(batch.action) - batch.log_prob
@@ -450,22 +454,22 @@ def flatten(x: Array) -> Array:
     return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
 
-def shuffle(key: Array, args: Args, count: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. All devices together have `count`.
+def shuffle(key: Array, args: Args, total_rows: int) -> Array:
+    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
 
-    On one device with one group, each epoch is a permutation of the rows, cut into minibatches. To keep
-    minibatches the same on any number of devices without moving a row, the envs form groups that never
-    span two devices. Each group is shuffled by itself, and gives an equal share to each minibatch.
+    The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
+    share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
     """
-    groups = math.gcd(args.num_envs, count // args.num_minibatches)
-    size = count // groups
-    own = groups // lax.axis_size("learner")  # groups on this device
+    minibatch = total_rows // args.num_minibatches
+    groups = math.gcd(args.num_envs, minibatch)  # the most that divide both
+    group_rows = total_rows // groups
+    local_groups = groups // lax.axis_size("learner")
     keys = jax.random.split(key, (groups, args.update_epochs))
-    keys = lax.dynamic_slice_in_dim(keys, own * lax.axis_index("learner"), own)
-    rows = jax.vmap(jax.vmap(lambda key: jax.random.permutation(key, size)))(keys)  # [own, epochs, size]
-    rows += size * jnp.arange(own)[:, None, None]
+    keys = lax.dynamic_slice_in_dim(keys, local_groups * lax.axis_index("learner"), local_groups)
+    rows = jax.vmap(jax.vmap(lambda key: jax.random.permutation(key, group_rows)))(keys)
+    rows += group_rows * jnp.arange(local_groups)[:, None, None]  # [local groups, epochs, rows of a group]
     updates = args.update_epochs * args.num_minibatches
-    return rows.reshape(own, updates, -1).swapaxes(0, 1).reshape(updates, -1)
+    return rows.reshape(local_groups, updates, -1).swapaxes(0, 1).reshape(updates, -1)
 
 
 def update(
@@ -508,7 +512,10 @@ def learn_from_rollout(
     actor_moments: Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs. Observations are standardised as the actors saw them."""
+    """One cycle's updates, on one device's envs.
+
+    Observations are standardised as the actors saw them, or the ratio would not start at 1.
+    """
     state = update_normalisers(state, rollout)
     if state.return_moments is not None:
         scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
@@ -820,9 +827,9 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     learners = learner_mesh(args).shape["learner"]
     utils.require_multiple("--num-envs", args.num_envs, learners, f"{learners} learner device(s) share them")
 
-    shares = args.num_minibatches * learners
+    parts = args.num_minibatches * learners
     reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
-    utils.require_multiple("--num-steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
+    utils.require_multiple("--num-steps", args.num_steps, parts // math.gcd(parts, args.num_envs), reason)
     cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 

@@ -8,6 +8,9 @@ R2D2: Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX
 
     a sequence:  stored memory -> | burn-in | trained steps | n more, for the last targets |
 
+The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
+learner take turns, and with 1 they overlap.
+
     python algos/r2d2.py --env-id Breakout-v5 --preset fast
     python algos/r2d2.py --env-id CartPole-v1 --no-stored-state --burn-in 0    # DRQN
 """
@@ -43,7 +46,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Name-v0 or module:make_env
-    preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast scores sooner by the clock; gpu fills one
+    preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast: sooner on images; gpu: larger batches
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -141,7 +144,7 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
-            # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+            # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
             x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
             x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
@@ -526,20 +529,20 @@ class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
     def __init__(
-        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
+        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
         self.args = args
         self.env = env
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
-        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
+        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
         self.indices = indices
         self.inputs = no_inputs(utils.Obs(), len(indices))
         self.memory = self.network.blank_memory(len(indices))
-        self.step = start  # of the whole run, at the start of the next rollout
+        self.step = first_step  # of the whole run, at the start of the next rollout
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
@@ -563,14 +566,14 @@ class Actor(threading.Thread):
             self.error = error  # for `receive` to raise
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
-        compiled_act = utils.bind(act, self.network, policy)
+        act_now = utils.bind(act, self.network, policy)
         rows = []
         for dice in roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
             memory = self.memory
-            action, self.memory = map(np.asarray, compiled_act(inputs, memory, dice))
+            action, self.memory = map(np.asarray, act_now(inputs, memory, dice))
             step = envs.step(action[:, None])
             self.inputs = Inputs(step.obs, action, step.reward, step.terminated | step.truncated)
             rows.append(
@@ -580,10 +583,10 @@ class Actor(threading.Thread):
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
     devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
-    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
+    indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
         actor.start()
     try:
@@ -693,6 +696,7 @@ def learn_on_mesh(
 ) -> tuple[LearnerState, Array, Metrics]:
     """`learn` on every learner device, each with its share of every batch."""
     in_specs = (P(), None, P(), BY_SAMPLE, P())
+    # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
     return sharded(args, network, state, batches, progress)
 
@@ -729,7 +733,7 @@ def learn_from_replay(
 def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, run: utils.Run) -> None:
     network = build_network(args, env.spaces)
     mesh = learner_mesh(args)
-    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
     requested = run.step  # the actors have been asked for the steps up to this one
     while True:
@@ -801,17 +805,18 @@ def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
-def split_devices(args: Args, shares: int) -> Args:
-    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
+def split_devices(args: Args, parts: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
+    # Of several accelerators all learn, and a quarter also act.
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
     actor_ids = args.actor_device_ids or ids_that_divide(
         args.num_envs // args.num_actor_threads, max(1, count // 4)
     )
-    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
 

@@ -6,6 +6,9 @@ Discrete SAC: Christodoulou 2019, arxiv.org/abs/1910.07207
     actor threads --- rollout k ---> replay --- batches ---> learner, data-parallel
     own envs each <-- policy k+1-lag ----------------------- over the learner devices
 
+The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
+learner take turns, and with 1 they overlap.
+
     python algos/sac.py --env-id HalfCheetah-v5
     python algos/sac.py --env-id Hopper-v5 --preset strong
     python algos/sac.py --resume runs/NAME
@@ -205,7 +208,7 @@ class Encoder(nn.Module):
         if obs.image is None:
             return obs.vector
         init = orthogonal(math.sqrt(2))
-        # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+        # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
         margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
         x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
         x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
@@ -522,17 +525,17 @@ class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
     def __init__(
-        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
+        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
         self.args = args
         self.env = env
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
-        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
-        self.step = start  # of the whole run, at the start of the next rollout
+        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
+        self.step = first_step  # of the whole run, at the start of the next rollout
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
@@ -556,7 +559,7 @@ class Actor(threading.Thread):
             self.error = error  # for `receive` to raise
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
-        compiled_act = utils.bind(act, self.network, policy)
+        act_now = utils.bind(act, self.network, policy)
         rows = []
         for t, noise in enumerate(draw_noise(self.env.spaces, self.args.num_steps, self.rngs)):
             if self.stopping:
@@ -565,17 +568,17 @@ class Actor(threading.Thread):
             if self.step + t * self.args.num_envs < self.args.learning_starts:
                 action = random_action(self.env.spaces, obs, noise)
             else:
-                action = np.asarray(compiled_act(obs, noise))
+                action = np.asarray(act_now(obs, noise))
             step = envs.step(action)
             rows.append(Rollout(obs, action, step.final_obs, step.reward, step.terminated, step.truncated))
         return stack(rows)
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
     devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
-    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
+    indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
         actor.start()
     try:
@@ -755,6 +758,7 @@ def learn_on_mesh(
 ) -> tuple[LearnerState, Metrics]:
     """`learn` on every learner device, each with its share of every batch."""
     in_specs = (P(), None, P(), BY_SAMPLE, P())
+    # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
     return sharded(args, network, state, batches, progress)
 
@@ -784,7 +788,7 @@ def learn_from_replay(
 def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, run: utils.Run) -> None:
     network = build_network(args, env.spaces)
     mesh = learner_mesh(args)
-    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
     requested = run.step  # the actors have been asked for the steps up to this one
     while True:
@@ -851,17 +855,18 @@ def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
-def split_devices(args: Args, shares: int) -> Args:
-    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
+def split_devices(args: Args, parts: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
+    # Of several accelerators all learn, and a quarter also act.
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
     actor_ids = args.actor_device_ids or ids_that_divide(
         args.num_envs // args.num_actor_threads, max(1, count // 4)
     )
-    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
 

@@ -7,6 +7,9 @@ Sebulba: Hessel et al. 2021, arxiv.org/abs/2104.06272
     actor threads --- rollout k ----------> learner, data-parallel
     own envs each <-- policy k+1-lag ------ over the learner devices
 
+The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
+learner take turns, and with 1 they overlap.
+
     python algos/sebulba_ippo.py --env-id Foraging-8x8-2p-1f-v3
     python algos/sebulba_ippo.py --env-id rware-tiny-2ag-v2 --centralized-critic
     python algos/sebulba_ippo.py --env-id my_module:parallel_env
@@ -146,7 +149,7 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
-            # The Nature CNN covers 36 + 8k pixels each way, and would be blind to any that are left over.
+            # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
             x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
             x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
@@ -186,7 +189,10 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action. Several choices always have a mask."""
+    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+
+    Several choices always have a mask: it pads those with fewer options, and its shape gives A.
+    """
     if mask is None:
         return head[:, None]
     return jnp.where(mask.reshape(head.shape), head, -1e9).reshape(len(head), -1, mask.shape[-1])
@@ -223,7 +229,7 @@ class Rollout(NamedTuple):
     """[T, B, N, ...]: T steps of N agents in each of B envs."""
 
     obs: utils.Obs  # not yet prepared. Its mask allows nothing to an agent that is not in the episode
-    action: Array
+    action: Array  # float32 even if it is an index, as `fast_act` gives it
     log_prob: Array  # under the policy that acted
     value: Array
     next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
@@ -290,9 +296,9 @@ def normalised_part(obs: utils.Obs) -> Array:
 
 def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
     """What the network sees: standardised, if there are moments, and with an image's channels last."""
-    if moments is not None:
+    if moments is not None:  # until the first cycle has been learned from, they change nothing but the clip
         x = jnp.clip(standardise(normalised_part(obs), moments), -10, 10)
-        # The network divides an image by 255.
+        # The 255 cancels that by which the network divides an image, which else stays uint8 until then.
         obs = obs._replace(image=255 * x) if obs.vector is None else obs._replace(vector=x)
     if obs.image is not None:
         obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
@@ -316,6 +322,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
     return advantages
 
 
+# In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
     """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
     mean = functools.partial(present_mean, obs=batch.obs)
@@ -345,6 +352,8 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
+    """`fast_act` takes these from the columns of one array, in this order."""
+
     value: Array
     log_prob: Array
     action: Array
@@ -404,16 +413,16 @@ class Actor(threading.Thread):
     """Turns each policy that it is sent into one rollout in its own envs."""
 
     def __init__(
-        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, start: int
+        self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `start` is the step at which this launch began."""
+        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
         super().__init__(daemon=True)  # an env that hangs must not keep the process alive
         self.args = args
         self.env = env
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, start) for i in indices]
-        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, start)) for i in indices]
+        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
         self.carried_return = 0.0  # from one step to the next, for `Rollout.return_so_far`
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
@@ -438,7 +447,7 @@ class Actor(threading.Thread):
             self.error = error  # for `receive` to raise
 
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
-        act = fast_act(self.network, policy)
+        act_now = fast_act(self.network, policy)
         rows = []
         final_obs = []
         for noise in draw_noise(self.env.spaces, self.args.num_steps, self.rngs):
@@ -447,7 +456,7 @@ class Actor(threading.Thread):
             obs = envs.obs
             if obs.image is not None:  # it goes to the device once, for acting and learning
                 obs = obs._replace(image=jax.device_put(obs.image, self.device))
-            acted = act(obs, noise)
+            acted = act_now(obs, noise)
             step = envs.step(acted.action)
             final_obs.append(step.final_obs)
             rows.append(
@@ -456,7 +465,7 @@ class Actor(threading.Thread):
                     action=acted.action,
                     log_prob=acted.log_prob,
                     value=acted.value,
-                    next_value=None,
+                    next_value=None,  # filled in below, as is the last
                     reward=step.reward,
                     terminated=step.terminated,
                     truncated=step.truncated,
@@ -469,9 +478,10 @@ class Actor(threading.Thread):
             rollout = rollout._replace(reward=np.broadcast_to(total, rollout.reward.shape))
 
         # What an action led to is the next step's observation, unless a time limit reset the env.
-        next_value = np.concatenate([rollout.value[1:], act(envs.obs, noise).value[None]])
+        # Only values are needed here, so any noise will do.
+        next_value = np.concatenate([rollout.value[1:], act_now(envs.obs, noise).value[None]])
         for t in set(rollout.truncated.nonzero()[0]):
-            next_value[t] = np.where(rollout.truncated[t], act(final_obs[t], noise).value, next_value[t])
+            next_value[t] = np.where(rollout.truncated[t], act_now(final_obs[t], noise).value, next_value[t])
         return rollout._replace(next_value=next_value, return_so_far=self.returns_so_far(rollout))
 
     def returns_so_far(self, rollout: Rollout) -> np.ndarray:
@@ -483,10 +493,10 @@ class Actor(threading.Thread):
 
 
 @contextlib.contextmanager
-def start_actors(args: Args, env: utils.HostEnv, start: int) -> Iterator[list[Actor]]:
+def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
     devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
-    shares = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
-    actors = [Actor(args, env, device, share, start) for device, share in zip(devices, shares)]
+    indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
+    actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
         actor.start()
     try:
@@ -548,22 +558,22 @@ def flatten(x: Array) -> Array:
     return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
 
-def shuffle(key: Array, args: Args, count: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. All devices together have `count`.
+def shuffle(key: Array, args: Args, total_rows: int) -> Array:
+    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
 
-    On one device with one group, each epoch is a permutation of the rows, cut into minibatches. To keep
-    minibatches the same on any number of devices without moving a row, the envs form groups that never
-    span two devices. Each group is shuffled by itself, and gives an equal share to each minibatch.
+    The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
+    share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
     """
-    groups = math.gcd(args.num_envs, count // args.num_minibatches)
-    size = count // groups
-    own = groups // lax.axis_size("learner")  # groups on this device
+    minibatch = total_rows // args.num_minibatches
+    groups = math.gcd(args.num_envs, minibatch)  # the most that divide both
+    group_rows = total_rows // groups
+    local_groups = groups // lax.axis_size("learner")
     keys = jax.random.split(key, (groups, args.update_epochs))
-    keys = lax.dynamic_slice_in_dim(keys, own * lax.axis_index("learner"), own)
-    rows = jax.vmap(jax.vmap(lambda key: jax.random.permutation(key, size)))(keys)  # [own, epochs, size]
-    rows += size * jnp.arange(own)[:, None, None]
+    keys = lax.dynamic_slice_in_dim(keys, local_groups * lax.axis_index("learner"), local_groups)
+    rows = jax.vmap(jax.vmap(lambda key: jax.random.permutation(key, group_rows)))(keys)
+    rows += group_rows * jnp.arange(local_groups)[:, None, None]  # [local groups, epochs, rows of a group]
     updates = args.update_epochs * args.num_minibatches
-    return rows.reshape(own, updates, -1).swapaxes(0, 1).reshape(updates, -1)
+    return rows.reshape(local_groups, updates, -1).swapaxes(0, 1).reshape(updates, -1)
 
 
 def update(
@@ -612,7 +622,10 @@ def learn_from_rollout(
     actor_moments: Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs. Observations are standardised as the actors saw them."""
+    """One cycle's updates, on one device's envs.
+
+    Observations are standardised as the actors saw them, or the ratio would not start at 1.
+    """
     state = update_normalisers(state, rollout)
     if state.return_moments is not None:
         scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
@@ -653,7 +666,8 @@ def learn_on_mesh(
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
     """`learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
-    in_specs = (P(), None, P(), BY_ENV, P(), P())
+    in_specs = (P(), None, P(), BY_ENV, P(), P())  # one for each argument
+    # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     learn = jax.shard_map(learn_from_rollout, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
     return learn(args, network, state, rollout, actor_moments, progress)
 
@@ -670,7 +684,7 @@ def join_rollouts(rollouts: list[Rollout], actors: list[Actor], mesh: Mesh) -> R
 def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -> None:
     network = build_network(args, env.spaces)
     mesh = learner_mesh(args)
-    state = jax.device_put(run.state, NamedSharding(mesh, P()))
+    state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
     requested = run.step  # the actors have been asked for the steps up to this one
     while True:
@@ -748,17 +762,18 @@ def threads_for(args: Args) -> int:
     return max(fitting, default=1)
 
 
-def split_devices(args: Args, shares: int) -> Args:
-    """Fills in the device ids that were not given. An update divides into at most `shares` equal parts."""
+def split_devices(args: Args, parts: int) -> Args:
+    """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
+    # Of several accelerators all learn, and a quarter also act.
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
     actor_ids = args.actor_device_ids or ids_that_divide(
         args.num_envs // args.num_actor_threads, max(1, count // 4)
     )
-    learner_ids = args.learner_device_ids or ids_that_divide(shares, count)
+    learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
 
@@ -775,15 +790,18 @@ def check(args: Args, env: utils.HostEnv) -> None:
     reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
     utils.require_multiple("--num-envs", args.num_envs, math.lcm(threads, learners), reason)
 
-    shares = args.num_minibatches * learners
+    parts = args.num_minibatches * learners
     reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
-    utils.require_multiple("--num-steps", args.num_steps, shares // math.gcd(shares, args.num_envs), reason)
+    utils.require_multiple("--num-steps", args.num_steps, parts // math.gcd(parts, args.num_envs), reason)
     cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
     steps = args.num_envs * args.num_steps // args.num_processes
-    step = env.spaces.blank_obs, np.zeros(env.spaces.blank_obs.mask.size + args.update_epochs, np.float32)
-    utils.require_memory("a rollout", steps * utils.bytes_of(step), "--num-envs or --num-steps")
+    obs_bytes = utils.bytes_of(env.spaces.blank_obs) * (1 + args.policy_lag)  # of each rollout under way
+    noise_bytes = 4 * env.spaces.blank_obs.mask.size
+    shuffle_bytes = 4 * args.update_epochs
+    size = steps * (obs_bytes + noise_bytes + shuffle_bytes)
+    utils.require_memory("a rollout", size, "--num-envs or --num-steps")
     state = jax.eval_shape(lambda: first_state(args, env.spaces))
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 

@@ -11,8 +11,9 @@ with utils.Run(args, __file__, state, env.spaces) as run:   # resumes, and saves
 
 # Flags. A script's Args extend RunArgs or HostArgs. Count, Fraction and so on are types with a range.
 from .command_line import cli, parse_flags
-from .flags import AUTO, Count, Fraction, HostArgs, Positive, RunArgs, Steps, Usual, Weight
-from .flags import fill_defaults, traced
+from .flags import Count, Fraction, HostArgs, Positive, RunArgs, Steps, Weight
+from .flags import AUTO, Usual, fill_defaults  # Usual(x) is as AUTO, but is x where no table has the flag
+from .flags import traced  # the flags for compiled code, whose floats change without a new compilation
 from .launch import start
 
 # Envs. A network gets an Obs(vector, image, mask), and gives indices or numbers in [-1, 1].
@@ -37,5 +38,5 @@ from .limits import bytes_of, require_memory, require_multiple
 
 # Arrays and devices.
 from .arrays import Array, Tree, named_leaves, require_finite
-from .calls import bind
+from .calls import bind  # a cheap call of a compiled policy
 from .cpu import make_cpu_devices

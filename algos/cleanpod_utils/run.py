@@ -35,8 +35,8 @@ SIGPIPE = 13
 class Run(Generic[State]):
     """A `with` block around training. It resumes if `args` say so, and saves however the block ends.
 
-    After a signal it then raises SystemExit(128 + signal). In a job every process has a Run, but only
-    process 0 evaluates and touches the folder.
+    After a signal it then raises SystemExit(128 + signal). In a job of several processes each has a Run,
+    but only process 0 evaluates and touches the folder.
 
     A resume fills the arrays of `replay` in, if `save_replay` had them written with each checkpoint.
     """
@@ -73,8 +73,11 @@ class Run(Generic[State]):
     # ------------------------------------------------------------------------- What a training loop uses
 
     @property
-    def finished(self) -> str:
-        """Why training is over, or "" if it is not."""
+    def finished(self) -> bool:
+        return bool(self.why_finished())
+
+    def why_finished(self) -> str:
+        """Or "", if training goes on."""
         args = self.args
         scores = [score for _, score in self.evaluations]
         if scores and args.target_return is not None and scores[-1] >= args.target_return:
@@ -93,7 +96,7 @@ class Run(Generic[State]):
         if not self.evaluations:
             return True
         last, _ = self.evaluations[-1]
-        return last < self.step and (bool(self.finished) or self.has_passed(self.args.eval_every, last))
+        return last < self.step and (self.finished or self.has_passed(self.args.eval_every, last))
 
     def evaluate(self, env: HostEnv, player: Player) -> None:
         scores = {}
@@ -121,14 +124,17 @@ class Run(Generic[State]):
     def end_cycle(
         self, state: State, steps: int, scalars: Mapping[str, SupportsFloat], episodes: Sequence[Episode] = ()
     ) -> None:
-        """Logs a cycle of `steps` env steps. Its state is the one to save from now on, if it is finite."""
+        """Logs a cycle of `steps` env steps. Its state is the one to save from now on.
+
+        The run ends here after a signal, or if the state or a scalar under losses/ is not finite.
+        """
         step = self.step + steps
         row = {tag: float(value) for tag, value in scalars.items()}
         totals, signal = self.exchange(totals_of(episodes))
         for tag, value in row.items():
             if tag.startswith("losses/") and not math.isfinite(value):
                 not_finite(f"{tag} is {value}", step)
-            if tag.endswith("_wait"):
+            if tag in ("time/actor_wait", "time/learner_wait"):
                 self.waits[tag].append(value)
         if not is_finite(state):
             require_finite(state, "the state", step)  # which names the array
@@ -242,10 +248,11 @@ class Run(Generic[State]):
         return period > 0 and self.step // period > since // period
 
     def save_if_due(self) -> None:
-        is_best = [self.step] == checkpoints.best_first(self.evaluations)[:1]
-        if (
-            is_best or self.has_passed(self.args.checkpoint_every, self.saved[0])
-        ) and not self.evaluation_due:
+        if self.evaluation_due:
+            return  # that comes first, so that the checkpoint has its score
+        ranked = checkpoints.best_first(self.evaluations)
+        is_best = bool(ranked) and ranked[0] == self.step
+        if is_best or self.has_passed(self.args.checkpoint_every, self.saved[0]):
             self.save()
 
     def save(self) -> None:
@@ -273,12 +280,15 @@ class Run(Generic[State]):
             if error is None or kind is Stopped:
                 jobs.gather(None)  # no process leaves while process 0 still writes
             elif not self.came_of_a_signal(error):
-                return
+                return  # and the error passes on
         if error:
             self.say(self.how_to_go_on())
             sys.exit(128 + self.signals.number)
-        self.say(self.finished if self.logs else f"nothing to do: this run {self.finished}")
-        if isinstance(self.args, HostArgs) and {"time/actor_wait", "time/learner_wait"} <= self.waits.keys():
+        self.say(self.why_finished() if self.logs else f"nothing to do: this run {self.why_finished()}")
+        self.name_the_bottleneck()
+
+    def name_the_bottleneck(self) -> None:
+        if isinstance(self.args, HostArgs) and len(self.waits) == 2:
             actors = statistics.median(self.waits["time/actor_wait"])
             learner = statistics.median(self.waits["time/learner_wait"])
             self.say(advice.bottleneck(self.args, actors, learner))

@@ -92,8 +92,9 @@ def by_row(actions: Any, count: int) -> list[Any]:
         return [dict(zip(actions, row)) for row in by_row(tuple(actions.values()), count)]
     if isinstance(actions, tuple):
         return list(zip(*(by_row(part, count) for part in actions)))
-    is_index = actions.ndim == 1 and actions.dtype == np.int64
-    return actions.tolist() if is_index else [actions[row, ...] for row in range(count)]
+    if actions.ndim > 1:
+        return list(actions)
+    return actions.tolist() if actions.dtype == np.int64 else [actions[row, ...] for row in range(count)]
 
 
 def is_nested(item: Any, batch: int | None) -> bool:

@@ -152,9 +152,11 @@ class Spaces:
         self, raw: Any, mask: Any = None, batch: int | None = None, xp: Any = np, over: Any = None
     ) -> Obs:
         """Of one raw observation, or of a `batch` of them in one. `xp` may be jax.numpy."""
-        if self.is_plain and over is None:  # which saves a tenth of a small env's step
+        if self.is_plain and batch:  # a short cut, which saves a tenth of a small env's step
             vector = xp.array(raw, np.float32)
-            if vector.shape == (batch, *self.parts[0]["shape"]):
+            if vector.shape == (batch, *self.parts[0]["shape"]) and (
+                over is None or np.isfinite(vector).all()
+            ):
                 return Obs(vector)
         arrays = [xp.array(observations.pick(raw, part)) for part in self.parts]
         if self.mask:

@@ -129,32 +129,30 @@ class TeamSpaces:
         members = [own.follow(member(before, n), member(obs, n), xp) for n, own in enumerate(self.each)]
         return self.join(members, obs.vector[:, 0, self.own_size :], xp)
 
-    def legal(self, n: int, raw: Any, info: dict[str, Any], batch: int | None = None, xp: Any = np) -> Array:
-        """Of the agent n, if it is in the episode."""
-        own = self.each[n]
+    def mask_of(self, raw: Any, info: dict[str, Any]) -> Any:
+        """An agent's action mask as the env gave it, if there is one to obey."""
         source = raw if isinstance(raw, dict) and MASK in raw else info
-        if self.masked and self.discrete and MASK in source:
-            return own.flags(source[MASK], batch, xp)
-        return own.all_legal if batch is None else own.all_legal.repeat(batch, axis=0)
+        return source.get(MASK) if self.masked and self.discrete else None
 
     def observe_each(self, views: Sequence[View], over: np.ndarray | None = None) -> Obs:
         """Of a view from each env. `over` [B, N] marks the observations that follow a termination."""
-        members = []
-        for n, (agent, own) in enumerate(zip(self.agents, self.each)):
-            rows = [row for row, view in enumerate(views) if agent in view.obs]
-            raws = [views[row].obs[agent] for row in rows]
-            seen = own.observe_each(raws, over=None if over is None else over[rows, n]) if rows else None
-            if len(rows) < len(views):
-                blank = jax.tree.map(lambda x: x.repeat(len(views), axis=0), own.blank_obs)
-                seen = with_rows(blank, rows, seen) if rows else blank
-            masks = [
-                self.legal(n, view.obs.get(agent), view.infos.get(agent, {}))
-                if agent in view.acting
-                else own.all_legal & False
-                for view in views
-            ]
-            members.append(Obs(seen.vector, seen.image, np.concatenate(masks)))  # type: ignore[union-attr]
+        members = [self.observe_agent(n, views, over) for n in range(len(self.agents))]
         return self.join(members, np.array([view.state for view in views]) if self.state_size else None)
+
+    def observe_agent(self, n: int, views: Sequence[View], over: np.ndarray | None) -> Obs:
+        agent, own = self.agents[n], self.each[n]
+        seen = jax.tree.map(lambda x: x.repeat(len(views), axis=0), own.blank_obs)
+        if rows := [row for row, view in enumerate(views) if agent in view.obs]:
+            raws = [views[row].obs[agent] for row in rows]
+            shown = own.observe_each(raws, over=None if over is None else over[rows, n])
+            seen = shown if len(rows) == len(views) else with_rows(seen, rows, shown)
+        mask = own.all_legal.repeat(len(views), axis=0)
+        for row, view in enumerate(views):
+            if agent not in view.acting:
+                mask[row] = False
+            elif (given := self.mask_of(view.obs.get(agent), view.infos.get(agent, {}))) is not None:
+                mask[row] = own.flags(given)[0]
+        return seen._replace(mask=mask)
 
     def env_actions(self, actions: np.ndarray) -> list[dict[Any, Any]]:
         """[B, N, ...] -> for each env, each agent's action."""
@@ -184,9 +182,12 @@ class TeamSpaces:
             (own.batch_size(obs[agent]) for agent, own in zip(self.agents, self.each) if agent in obs), None
         )
         members = []
-        for n, (agent, own) in enumerate(zip(self.agents, self.each)):
+        for agent, own in zip(self.agents, self.each):
             if agent in obs:
-                mask = self.legal(n, obs[agent], infos.get(agent, {}), batch, xp)
+                given = self.mask_of(obs[agent], infos.get(agent, {}))
+                mask = (
+                    own.all_legal.repeat(batch or 1, axis=0) if given is None else own.flags(given, batch, xp)
+                )
                 members.append(own.observe(obs[agent], None, batch, xp)._replace(mask=mask))
             else:
                 absent = own.blank_obs._replace(mask=own.all_legal & False)

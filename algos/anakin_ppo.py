@@ -50,12 +50,13 @@ class Args(utils.RunArgs):  # which has the flags of the env, the devices, the r
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = True  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = 0.5  # longer gradients are scaled down to this
     norm_adv: bool = True  # standardise the advantages of each minibatch
-    norm_obs: bool = AUTO  # standardise the observation's vector, or if it has none its pixels
+    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; by default a vector
+    magnify_rare: bool = AUTO  # let that magnify inputs that are mostly zero; by default only pixels
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
@@ -65,22 +66,22 @@ class Args(utils.RunArgs):  # which has the flags of the env, the devices, the r
     eval_seed: int | None = None  # with --evaluate: play this seed alone
 
 
-DEFAULTS = {
-    "kind":             ("pixels",   "grid",     "discrete", "continuous"),
-    "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          64,         4,          32),
-    "num_steps":        (128,        128,        128,        128),
-    "update_epochs":    (4,          4,          4,          10),
-    "num_minibatches":  (4,          8,          4,          8),
-    "learning_rate":    (2.5e-4,     5e-3,       1e-3,       2e-3),
-    "clip_coef":        (0.1,        0.2,        0.2,        0.2),
-    "ent_coef":         (0.01,       0.01,       0.01,       0.0),
-    "norm_obs":         (False,      False,      True,       True),
-    "norm_reward":      (False,      True,       True,       True),
-    "shared_torso":     (True,       False,      False,      False),
-    "relu":             (False,      True,       False,      False),
-    "checkpoint_every": (100_000,    1_000_000,  100_000,    100_000),
-    "eval_every":       (1_000_000,  1_000_000,  125_000,    200_000),
+DEFAULTS = {  # "mixed" is an image beside a vector
+    "kind":             ("pixels",   "mixed",    "grid",     "discrete", "continuous"),
+    "total_timesteps":  (10_000_000, 10_000_000, 10_000_000, 500_000,    1_000_000),
+    "num_envs":         (8,          8,          64,         4,          32),
+    "num_steps":        (128,        128,        128,        128,        128),
+    "update_epochs":    (4,          4,          4,          4,          10),
+    "num_minibatches":  (4,          4,          8,          4,          8),
+    "learning_rate":    (2.5e-4,     1e-3,       5e-3,       1e-3,       2e-3),
+    "clip_coef":        (0.1,        0.2,        0.2,        0.2,        0.2),
+    "clip_vloss":       (True,       False,      False,      False,      False),
+    "ent_coef":         (0.01,       0.01,       0.01,       0.01,       0.0),
+    "norm_reward":      (False,      True,       True,       True,       True),
+    "shared_torso":     (True,       True,       False,      False,      False),
+    "relu":             (False,      False,      True,       False,      False),
+    "checkpoint_every": (100_000,    100_000,    1_000_000,  100_000,    100_000),
+    "eval_every":       (1_000_000,  1_000_000,  1_000_000,  125_000,    200_000),
 }  # fmt: skip
 PRESETS = {  # what each changes of the defaults
     "gpu": dict(
@@ -249,6 +250,19 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
     shift = b.mean - a.mean
     var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
     return Moments(a.mean + share * shift, var, a.total + b.total)
+
+
+def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
+    """With the moments of `x` merged in.
+
+    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
+    code is. So its variance counts as if all samples were like those that are not zero.
+    """
+    new = batch_moments(x)
+    if not args.magnify_rare:
+        share = batch_moments(x != 0).mean
+        new = new._replace(var=jnp.where(share > 0, new.var / share, moments.var))
+    return merge_moments(moments, new)
 
 
 def standardise(x: Array, moments: Moments) -> Array:
@@ -492,12 +506,10 @@ def update(
     return updated, metrics
 
 
-def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
+def update_normalisers(args: Args, state: LearnerState, rollout: Rollout) -> LearnerState:
     if state.policy.obs_moments is not None:
-        new = batch_moments(flatten(normalised_part(rollout.obs)))
-        state = state._replace(
-            policy=state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, new))
-        )
+        moments = merge_obs_moments(args, state.policy.obs_moments, flatten(normalised_part(rollout.obs)))
+        state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
         new = batch_moments(flatten(rollout.return_so_far))
         state = state._replace(return_moments=merge_moments(state.return_moments, new))
@@ -516,7 +528,7 @@ def learn_from_rollout(
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
-    state = update_normalisers(state, rollout)
+    state = update_normalisers(args, state, rollout)
     if state.return_moments is not None:
         scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
         rollout = rollout._replace(reward=jnp.clip(scaled, -10, 10))
@@ -794,6 +806,13 @@ def load_policy(
 # ----------------------------------------------------------------------------------------------- Main
 
 
+def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
+    has_vector = env.spaces.blank_obs.vector is not None
+    found = {"norm_obs": has_vector, "magnify_rare": not has_vector}
+    kind = "mixed" if env.spaces.pixels and has_vector else env.kind
+    return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
+
+
 def split_devices(args: Args) -> Args:
     """Unless ids were given, takes as many devices as can share the seeds. A CPU makes up to one per core."""
     if args.learner_device_ids:
@@ -844,7 +863,7 @@ def main(args: Args) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
     args = split_devices(args)  # before JAX starts, which fixes the number of its devices
     args, env = utils.find_jax_env(args, saved)
-    args = utils.fill_defaults(args, env.kind, DEFAULTS, PRESETS)
+    args = with_defaults(args, env)
     if saved and args.evaluate:
         policies, chosen = saved_policies(args, env.spaces, saved, args.eval_seed)
         return utils.report(

@@ -71,10 +71,13 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     epsilon: utils.Fraction = 0.4  # the first env's chance of a random action (paper)
     epsilon_power: Annotated[float, (1, math.inf)] = 8.0  # the last env's is --epsilon to this power (paper)
     epsilon_decay_steps: utils.Steps = AUTO  # each env's falls from 1 to its own value in this many steps
+    hold_noise: Annotated[int, (1, 10_000)] = AUTO  # a random action is kept for up to this many steps
     eval_epsilon: utils.Fraction = 0.01  # the chance of a random action in evaluation (ours)
     cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer (paper)
     recurrent_size: utils.Count = AUTO  # units in that layer, and in each dueling head
     hidden_sizes: tuple[utils.Count, ...] = (64,)  # of the torso on vectors (ours)
+    norm_obs: bool = AUTO  # standardise the observation's vector, if it has one, by its running moments
+    magnify_rare: bool = False  # let that magnify inputs that are mostly zero
     motion_gain: utils.Weight = AUTO  # add this times each frame's difference from its stack's mean (ours)
 
 
@@ -93,6 +96,7 @@ DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vecto
     "anneal_lr":                (False,      True),        # paper
     "target_network_frequency": (1200,       50),          # Acme; the paper has 2500
     "epsilon_decay_steps":      (0,          20_000),      # paper
+    "hold_noise":               (1,          100),         # paper
     "recurrent_size":           (512,        64),          # paper
     "motion_gain":              (0.0,        0.0),         # the paper has none
     "policy_lag":               (0,          0),           # ours
@@ -228,10 +232,17 @@ def build_network(args: Args, spaces: utils.Spaces) -> Network:
 # ---------------------------------------------------------------------------------------------- Maths
 
 
+class Moments(NamedTuple):
+    mean: Array
+    var: Array
+    total: Array  # how many samples they are of
+
+
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
+    obs_moments: Moments | None
 
 
 class Rollout(NamedTuple):
@@ -260,6 +271,50 @@ class Batch(NamedTuple):
     sequences: Sequences  # but as [N, T, ...], so that devices share out the first axis of all three
     memory: Array  # [N, M], before the first row
     probability: Array  # [N], with which each was drawn
+
+
+def batch_moments(x: Array) -> Moments:
+    """Over the first axis, and over all learner devices."""
+    mean = lax.pmean(x.mean(0), "learner")
+    var = lax.pmean(((x - mean) ** 2).mean(0), "learner")
+    return Moments(mean, var, jnp.float32(len(x) * lax.axis_size("learner")))
+
+
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of both sets of samples together (Chan et al. 1979)."""
+    share = b.total / (a.total + b.total)
+    shift = b.mean - a.mean
+    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
+    return Moments(a.mean + share * shift, var, a.total + b.total)
+
+
+def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
+    """With the moments of `x` merged in.
+
+    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
+    code is. So its variance counts as if all samples were like those that are not zero.
+    """
+    new = batch_moments(x)
+    if not args.magnify_rare:
+        share = batch_moments(x != 0).mean
+        new = new._replace(var=jnp.where(share > 0, new.var / share, moments.var))
+    return merge_moments(moments, new)
+
+
+def no_moments(shape: tuple[int, ...]) -> Moments:
+    return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+
+
+def standardise(x: Array, moments: Moments) -> Array:
+    return (x - moments.mean) * lax.rsqrt(moments.var + 1e-8)
+
+
+def normalised(inputs: Inputs, moments: Moments | None) -> Inputs:
+    if moments is None:
+        return inputs
+    return inputs._replace(
+        obs=inputs.obs._replace(vector=jnp.clip(standardise(inputs.obs.vector, moments), -10, 10))
+    )
 
 
 def take(tree: utils.Tree, index: object) -> utils.Tree:
@@ -489,7 +544,7 @@ class Replay:
 
 def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, dice: Array) -> tuple[Array, Array]:
     """The action [B] and the next memory. Dice of 0 take the best action; others pick a legal one."""
-    q, memory = network.apply(policy.params, take(inputs, None), memory)
+    q, memory = network.apply(policy.params, take(normalised(inputs, policy.obs_moments), None), memory)
     legal = jnp.ones_like(q[0], bool) if inputs.obs.mask is None else inputs.obs.mask
     picked = jnp.argmax(jnp.int32(legal).cumsum(-1) >= (dice * legal.sum(-1))[:, None], axis=-1)
     return jnp.where(dice > 0, picked, best_action(q[0], inputs.obs.mask)), memory
@@ -519,6 +574,34 @@ def local_copy(policy: Policy, device: jax.Device) -> Policy:
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
+class Holder:
+    """Keeps each env's noise for a random number of steps, so that exploration holds its direction.
+
+    A duration n has a chance in proportion to 1 / n^2 (Dabney et al. 2021, arxiv.org/abs/2006.01782).
+    """
+
+    def __init__(self, longest: int, rngs: Sequence[np.random.Generator]) -> None:
+        self.longest = longest
+        self.rngs = rngs
+        self.held: Array = None
+        self.left = np.zeros(len(rngs), int)  # steps for which that stays
+
+    def hold(self, noise: np.ndarray) -> np.ndarray:
+        """[steps, envs, ...]. Noise of 0 is no exploration, and is never kept."""
+        if self.longest == 1:
+            return noise
+        noise = noise.copy()
+        durations = np.minimum([rng.zipf(2, len(noise)) for rng in self.rngs], self.longest).T
+        for drawn, duration in zip(noise, durations):
+            kept = self.left > 0
+            if kept.any():
+                drawn[kept] = self.held[kept]
+            explores = drawn.reshape(len(drawn), -1).any(axis=1)
+            self.left = np.where(kept, self.left, duration * explores) - 1
+            self.held = drawn
+        return noise
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     episodes: list[utils.Episode]  # that ended in it
@@ -542,6 +625,7 @@ class Actor(threading.Thread):
         self.indices = indices
         self.inputs = no_inputs(utils.Obs(), len(indices))
         self.memory = self.network.blank_memory(len(indices))
+        self.holder = Holder(args.hold_noise, self.rngs)
         self.step = first_step  # of the whole run, at the start of the next rollout
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
@@ -568,7 +652,8 @@ class Actor(threading.Thread):
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
         act_now = utils.bind(act, self.network, policy)
         rows = []
-        for dice in roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs):
+        rolls = roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs)
+        for dice in self.holder.hold(rolls):
             if self.stopping:
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
@@ -634,7 +719,8 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 @functools.partial(jax.jit, static_argnames="network")
 def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
     params = network.init(key, take(no_inputs(obs, 1), None), network.blank_memory(1))
-    return LearnerState(Policy(params), params, make_optimizer(args).init(params))
+    policy = Policy(params, no_moments(obs.vector.shape[1:]) if args.norm_obs else None)
+    return LearnerState(policy, params, make_optimizer(args).init(params))
 
 
 def gradient(
@@ -670,6 +756,12 @@ def learn(
 ) -> tuple[LearnerState, Array, Metrics]:
     """One cycle's updates, on one device's share of each batch. Also returns the new priorities."""
     rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
+    if state.policy.obs_moments is not None:
+        inputs = batches.sequences.inputs
+        sampled = inputs.obs.vector[:, :, -1].reshape(-1, inputs.obs.vector.shape[-1])  # no last row is blank
+        moments = merge_obs_moments(args, state.policy.obs_moments, sampled)
+        state = state._replace(policy=state.policy._replace(obs_moments=moments))
+        batches = batches._replace(sequences=batches.sequences._replace(inputs=normalised(inputs, moments)))
 
     def update(state: LearnerState, batch: Batch) -> tuple[LearnerState, utils.Tree]:
         grads, logged = gradient(args, network, state, batch)
@@ -679,7 +771,7 @@ def learn(
         target_params = optax.periodic_update(
             params, state.target_params, count, args.target_network_frequency
         )
-        return LearnerState(Policy(params), target_params, opt_state), logged
+        return LearnerState(state.policy._replace(params=params), target_params, opt_state), logged
 
     state, (priorities, metrics) = lax.scan(update, state, batches)
     metrics = lax.pmean(jax.tree.map(jnp.mean, metrics), "learner")
@@ -800,6 +892,11 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 # ----------------------------------------------------------------------------------------------- Main
 
 
+def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
+    return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
+
+
 def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     key = jax.random.PRNGKey(args.seed)
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
@@ -828,6 +925,12 @@ def learner_mesh(args: Args) -> Mesh:
 
 def check(args: Args, env: utils.HostEnv) -> None:
     """What this method needs of its flags."""
+    cure = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
+    utils.require("norm_reward" not in env.normalisers, cure)
+    utils.require(
+        env.spaces.blank_obs.vector is not None or not args.norm_obs,
+        "--norm-obs is for vectors; leave it out.",
+    )
     cure = "--preset fast and --motion-gain are for an image; leave them out."
     utils.require(env.spaces.pixels or not args.motion_gain, cure)
     cure = f"steps would be skipped; give a --sequence-stride of at most {args.sequence_length}."
@@ -858,7 +961,7 @@ def main(args: Args) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
     args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI, factored=False)
     utils.require(env.spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
-    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    args = with_defaults(args, env)
     args = replace(args, sequence_stride=args.sequence_stride or (args.sequence_length + 1) // 2)
     if saved and args.evaluate:
         policy = saved_policy(args, env.spaces, saved)

@@ -56,19 +56,24 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     batch_size: utils.Count = AUTO  # steps in each update
     learning_rate: utils.Positive = AUTO  # of Adam, for the policy
     q_lr: utils.Positive = AUTO  # of Adam, for the critics and the temperature
-    anneal_lr: bool = False  # lower both learning rates linearly to 0
+    anneal_lr: bool = AUTO  # lower both learning rates linearly to 0
     gamma: utils.Fraction = 0.99  # discount
     n_step: utils.Count = AUTO  # rewards in a target before it bootstraps
     tau: Annotated[float, (0, 1, True)] = AUTO  # the share of the way that the targets move to the critics
     target_network_frequency: utils.Count = 1  # updates between such moves
     policy_frequency: utils.Count = AUTO  # the policy and the temperature learn in one of this many updates
     alpha: utils.Positive = 0.2  # the temperature, which weighs entropy against reward
+    backup_entropy: bool = AUTO  # the critics' targets count the entropy of later steps
+    min_q: bool = AUTO  # a value is the lesser of the two critics', and not their mean
+    huber: bool = AUTO  # the critics' loss grows only linearly in errors above 1
+    hold_noise: Annotated[int, (1, 10_000)] = AUTO  # the warm-up keeps an action for up to this many steps
     autotune: bool = True  # start from --alpha, and tune it towards the target entropy
     target_entropy_scale: utils.Weight = AUTO  # that target is this times log(actions), or -(dimensions)
     hidden_sizes: tuple[utils.Count, ...] = AUTO  # of the policy and of each critic, after the CNN on pixels
-    layer_norm: bool = False  # in the critics
+    layer_norm: bool = AUTO  # in the critics
     cross_q: bool = AUTO  # CrossQ (Bhatt et al. 2024): batch norm in the critics, in place of their targets
-    norm_obs: bool = AUTO  # standardise the observation's vector by its running moments
+    norm_obs: bool = AUTO  # standardise the observation's vector, if it has one, by its running moments
+    magnify_rare: bool = False  # let that magnify inputs that are mostly zero
 
 
 DEFAULTS = {
@@ -76,18 +81,23 @@ DEFAULTS = {
     "total_timesteps":      (5_000_000, 100_000,    1_000_000),
     "num_envs":             (4,         4,          4),
     "num_steps":            (16,        16,         16),
-    "learning_starts":      (20_000,    1_000,      5_000),
-    "updates_per_step":     (0.25,      0.25,       1.0),
+    "learning_starts":      (20_000,    5_000,      5_000),
+    "updates_per_step":     (0.25,      0.5,        1.0),
     "batch_size":           (64,        128,        256),
     "learning_rate":        (3e-4,      1e-3,       3e-4),
     "q_lr":                 (3e-4,      1e-3,       1e-3),
-    "n_step":               (1,         1,          1),
+    "anneal_lr":            (False,     True,       False),
+    "n_step":               (1,         3,          1),
     "tau":                  (0.005,     0.02,       0.005),
     "policy_frequency":     (1,         1,          1),
-    "target_entropy_scale": (0.89,      0.89,       1.0),
+    "target_entropy_scale": (0.89,      0.5,        1.0),
+    "backup_entropy":       (True,      False,      True),
+    "min_q":                (True,      False,      True),
+    "huber":                (False,     True,       False),
+    "hold_noise":           (1,         100,        1),
     "hidden_sizes":         ((256,),    (128, 128), (256, 256)),
+    "layer_norm":           (False,     True,       False),
     "cross_q":              (False,     False,      False),
-    "norm_obs":             (False,     True,       False),
     "policy_lag":           (0,         0,          0),
     "checkpoint_every":     (100_000,   50_000,     50_000),
     "eval_every":           (250_000,   10_000,     20_000),
@@ -102,7 +112,6 @@ PRESETS = {  # what each changes of the defaults
         tau=0.02,
         policy_frequency=2,
         hidden_sizes=(128, 128),
-        norm_obs=True,
     ),
     "strong": dict(
         total_timesteps=100_000,
@@ -112,7 +121,6 @@ PRESETS = {  # what each changes of the defaults
         policy_frequency=3,
         target_entropy_scale=0.5,
         cross_q=True,
-        norm_obs=True,
     ),
     "gpu": dict(num_envs=32, num_steps=8, updates_per_step=0.25, batch_size=1024),
 }
@@ -287,6 +295,19 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
     return Moments(a.mean + share * shift, var, a.total + b.total)
 
 
+def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
+    """With the moments of `x` merged in.
+
+    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
+    code is. So its variance counts as if all samples were like those that are not zero.
+    """
+    new = batch_moments(x)
+    if not args.magnify_rare:
+        share = batch_moments(x != 0).mean
+        new = new._replace(var=jnp.where(share > 0, new.var / share, moments.var))
+    return merge_moments(moments, new)
+
+
 def standardise(x: Array, moments: Moments) -> Array:
     return (x - moments.mean) * lax.rsqrt(moments.var + 1e-8)
 
@@ -313,13 +334,14 @@ def n_step_return(reward: Array, terminated: Array, cut: Array, gamma: float) ->
 
 
 def soft_value(q: Array, candidates: Candidates, alpha: Array) -> Array:
-    """V(s) = E_a~pi [min(Q_1, Q_2)(s, a) - alpha log pi(a | s)]. [2, K, B] -> [B]"""
-    return (candidates.weight * (q.min(0) - alpha * candidates.log_prob)).sum(0)
+    """V(s) = E_a~pi [Q(s, a) - alpha log pi(a | s)]. [K, B] -> [B]"""
+    return (candidates.weight * (q - alpha * candidates.log_prob)).sum(0)
 
 
-def critic_loss(q: Array, next_value: Array, batch: Batch) -> tuple[Array, Metrics]:
+def critic_loss(q: Array, next_value: Array, batch: Batch, huber: bool) -> tuple[Array, Metrics]:
     """The sum over both critics of (Q(s, a) - r - discount V(s'))^2, and what to log of it. `q` is [2, B]."""
-    loss = ((q - batch.reward - batch.discount * next_value) ** 2).mean(1).sum()
+    error = q - batch.reward - batch.discount * next_value
+    loss = (2 * optax.huber_loss(error) if huber else error**2).mean(1).sum()
     return loss, {"losses/qf_loss": loss / 2, "losses/qf_values": q.mean()}
 
 
@@ -515,6 +537,34 @@ def local_copy(policy: Policy, device: jax.Device) -> Policy:
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
+class Holder:
+    """Keeps each env's noise for a random number of steps, so that exploration holds its direction.
+
+    A duration n has a chance in proportion to 1 / n^2 (Dabney et al. 2021, arxiv.org/abs/2006.01782).
+    """
+
+    def __init__(self, longest: int, rngs: Sequence[np.random.Generator]) -> None:
+        self.longest = longest
+        self.rngs = rngs
+        self.held: Array = None
+        self.left = np.zeros(len(rngs), int)  # steps for which that stays
+
+    def hold(self, noise: np.ndarray) -> np.ndarray:
+        """[steps, envs, ...]. Noise of 0 is no exploration, and is never kept."""
+        if self.longest == 1:
+            return noise
+        noise = noise.copy()
+        durations = np.minimum([rng.zipf(2, len(noise)) for rng in self.rngs], self.longest).T
+        for drawn, duration in zip(noise, durations):
+            kept = self.left > 0
+            if kept.any():
+                drawn[kept] = self.held[kept]
+            explores = drawn.reshape(len(drawn), -1).any(axis=1)
+            self.left = np.where(kept, self.left, duration * explores) - 1
+            self.held = drawn
+        return noise
+
+
 class Delivery(NamedTuple):
     rollout: Rollout
     episodes: list[utils.Episode]  # that ended in it
@@ -535,6 +585,7 @@ class Actor(threading.Thread):
         self.network = build_network(args, env.spaces)
         self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
+        self.holder = Holder(args.hold_noise, self.rngs)
         self.step = first_step  # of the whole run, at the start of the next rollout
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
@@ -561,7 +612,10 @@ class Actor(threading.Thread):
     def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
         act_now = utils.bind(act, self.network, policy)
         rows = []
-        for t, noise in enumerate(draw_noise(self.env.spaces, self.args.num_steps, self.rngs)):
+        noises = draw_noise(self.env.spaces, self.args.num_steps, self.rngs)
+        if self.step < self.args.learning_starts:
+            noises = self.holder.hold(noises)
+        for t, noise in enumerate(noises):
             if self.stopping:
                 raise InterruptedError
             obs = envs.obs
@@ -647,6 +701,11 @@ def temperature(args: Args, log_alpha: Array) -> Array:
     return jnp.exp(log_alpha) if args.autotune else args.alpha
 
 
+def combined(args: Args, q: Array) -> Array:
+    """One value of the two critics'. The lesser counters overestimation, but also punishes the untried."""
+    return q.min(0) if args.min_q else q.mean(0)
+
+
 def q_gradient(
     args: Args, network: Network, state: LearnerState, batch: Batch
 ) -> tuple[optax.Updates, utils.Tree]:
@@ -670,8 +729,9 @@ def q_gradient(
             q = network.critics.apply(critics, features, None if discrete else batch.action)
             next_q = network.critics.apply(target_critics, next_features, candidates.action)
         taken = jnp.arange(network.head.num_actions)[:, None] == batch.action.T if discrete else True
-        next_value = lax.stop_gradient(soft_value(next_q, candidates, temperature(args, state.log_alpha)))
-        value, metrics = critic_loss(jnp.where(taken, q, 0).sum(1), next_value, batch)
+        alpha = temperature(args, state.log_alpha) if args.backup_entropy else 0
+        next_value = lax.stop_gradient(soft_value(combined(args, next_q), candidates, alpha))
+        value, metrics = critic_loss(jnp.where(taken, q, 0).sum(1), next_value, batch, args.huber)
         return value, (features, batch_stats, metrics)
 
     return jax.grad(loss, (0, 1), has_aux=True)(state.policy.torso, state.critics)
@@ -692,7 +752,7 @@ def policy_gradient(
     def loss(head: optax.Params, log_alpha: Array) -> tuple[Array, Metrics]:
         candidates = network.head.apply(head, features, batch.obs.mask).candidates(batch.noise[:, 0])
         q = network.critics.apply(state.critics, features, candidates.action)
-        return policy_loss(q, candidates, temperature(args, log_alpha), target)
+        return policy_loss(combined(args, q), candidates, temperature(args, log_alpha), target)
 
     return jax.grad(loss, (0, 1), has_aux=True)(state.policy.head, state.log_alpha)
 
@@ -730,9 +790,9 @@ def learn(
     """One cycle's updates. `batches` is [groups, policy_frequency, N, ...]; a policy step ends a group."""
     anneal = 1 - progress if args.anneal_lr else 1
     if state.policy.obs_moments is not None:
-        sampled = batch_moments(batches.obs.vector.reshape(-1, batches.obs.vector.shape[-1]))
-        policy = state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, sampled))
-        state = state._replace(policy=policy)
+        sampled = batches.obs.vector.reshape(-1, batches.obs.vector.shape[-1])
+        moments = merge_obs_moments(args, state.policy.obs_moments, sampled)
+        state = state._replace(policy=state.policy._replace(obs_moments=moments))
 
     def update_group(state: LearnerState, group: Batch) -> tuple[LearnerState, Metrics]:
         critics_only = functools.partial(update, args, network, anneal, False)
@@ -850,6 +910,11 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = T
 # ----------------------------------------------------------------------------------------------- Main
 
 
+def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
+    return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
+
+
 def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     key = jax.random.PRNGKey(args.seed)
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
@@ -878,6 +943,8 @@ def learner_mesh(args: Args) -> Mesh:
 
 def check(args: Args, env: utils.HostEnv) -> None:
     """What this method needs of its flags."""
+    cure = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
+    utils.require("norm_reward" not in env.normalisers, cure)
     spaces = env.spaces
     utils.require(spaces.bounded, "tanh cannot span unbounded actions; bound them, or use sebulba_ppo.py.")
     utils.require(not spaces.pixels or args.preset != "fast", "--preset fast is for vectors; leave it out.")
@@ -912,7 +979,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
 def main(args: Args) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
     args, env = utils.find_env(args, saved, ATARI, factored=False)
-    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    args = with_defaults(args, env)
     if saved and args.evaluate:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, deterministic=True))

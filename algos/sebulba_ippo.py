@@ -59,12 +59,13 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = True  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = 0.5  # longer gradients are scaled down to this
     norm_adv: bool = True  # standardise the advantages of each minibatch
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
+    magnify_rare: bool = False  # let that magnify inputs that are mostly zero
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     team_reward: bool = True  # each agent learns from the sum of all rewards, instead of its own
     centralized_critic: bool = False  # MAPPO: the critic also sees the env's state(), or all observations
@@ -84,8 +85,8 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          8),
     "learning_rate":    (2.5e-4,    1e-3,       3e-4),
     "clip_coef":        (0.1,       0.2,        0.2),
+    "clip_vloss":       (False,     False,      False),
     "ent_coef":         (0.01,      0.01,       0.0),
-    "norm_obs":         (False,     True,       True),
     "norm_reward":      (True,      True,       True),
     "policy_lag":       (0,         0,          0),
     "checkpoint_every": (200_000,   200_000,    200_000),
@@ -229,7 +230,7 @@ class Rollout(NamedTuple):
     """[T, B, N, ...]: T steps of N agents in each of B envs."""
 
     obs: utils.Obs  # not yet prepared. Its mask allows nothing to an agent that is not in the episode
-    action: Array  # float32 even if it is an index, as `fast_act` gives it
+    action: Array
     log_prob: Array  # under the policy that acted
     value: Array
     next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
@@ -283,6 +284,19 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
     shift = b.mean - a.mean
     var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
     return Moments(a.mean + share * shift, var, a.total + b.total)
+
+
+def merge_obs_moments(args: Args, moments: Moments, x: Array, obs: utils.Obs) -> Moments:
+    """With the moments of `x` merged in.
+
+    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
+    code is. So its variance counts as if all samples were like those that are not zero.
+    """
+    new = batch_moments(x, obs)
+    if not args.magnify_rare:
+        share = batch_moments(x != 0, obs).mean
+        new = new._replace(var=jnp.where(share > 0, new.var / share, moments.var))
+    return merge_moments(moments, new)
 
 
 def standardise(x: Array, moments: Moments) -> Array:
@@ -352,7 +366,7 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`fast_act` takes these from the columns of one array, in this order."""
+    """`fast_act` takes these from the columns of one array, in this order. So even an index is a float."""
 
     value: Array
     log_prob: Array
@@ -602,12 +616,11 @@ def rollout_moments(x: Array, rollout: Rollout) -> Moments:
     return batch_moments(*merge_axes(merge_axes((x, rollout.obs))))
 
 
-def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
+def update_normalisers(args: Args, state: LearnerState, rollout: Rollout) -> LearnerState:
     if state.policy.obs_moments is not None:
-        new = rollout_moments(normalised_part(rollout.obs), rollout)
-        state = state._replace(
-            policy=state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, new))
-        )
+        obs = merge_axes(merge_axes(rollout.obs))
+        moments = merge_obs_moments(args, state.policy.obs_moments, obs.vector, obs)
+        state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
         new = rollout_moments(rollout.return_so_far, rollout)
         state = state._replace(return_moments=merge_moments(state.return_moments, new))
@@ -626,7 +639,7 @@ def learn_from_rollout(
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
-    state = update_normalisers(state, rollout)
+    state = update_normalisers(args, state, rollout)
     if state.return_moments is not None:
         scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
         rollout = rollout._replace(reward=jnp.clip(scaled, -10, 10))
@@ -748,6 +761,10 @@ def load_policy(
 # ----------------------------------------------------------------------------------------------- Main
 
 
+def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, {"norm_obs": not env.spaces.pixels})
+
+
 def first_state(args: Args, spaces: utils.TeamSpaces) -> LearnerState:
     key = jax.random.PRNGKey(args.seed)
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
@@ -809,7 +826,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
 def main(args: Args) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
     args, env = utils.find_team(args, saved, args.centralized_critic)
-    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    args = with_defaults(args, env)
     if saved and args.evaluate:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))

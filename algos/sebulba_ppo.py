@@ -56,34 +56,35 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = True  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = 0.5  # longer gradients are scaled down to this
     norm_adv: bool = True  # standardise the advantages of each minibatch
-    norm_obs: bool = AUTO  # standardise the observation's vector, or if it has none its pixels
+    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; by default a vector
+    magnify_rare: bool = AUTO  # let that magnify inputs that are mostly zero; by default only pixels
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
     relu: bool = False  # in that torso, instead of tanh
 
 
-DEFAULTS = {
-    "kind":             ("pixels",   "discrete", "continuous"),
-    "total_timesteps":  (10_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          4,          8),
-    "num_steps":        (128,        128,        256),
-    "update_epochs":    (4,          4,          10),
-    "num_minibatches":  (4,          4,          32),
-    "learning_rate":    (2.5e-4,     1e-3,       3e-4),
-    "clip_coef":        (0.1,        0.2,        0.2),
-    "ent_coef":         (0.01,       0.01,       0.0),
-    "norm_obs":         (False,      True,       True),
-    "norm_reward":      (False,      True,       True),
-    "shared_torso":     (True,       False,      False),
-    "policy_lag":       (1,          0,          0),
-    "checkpoint_every": (100_000,    100_000,    100_000),
-    "eval_every":       (1_000_000,  125_000,    200_000),
+DEFAULTS = {  # "mixed" is an image beside a vector
+    "kind":             ("pixels",   "mixed",    "discrete", "continuous"),
+    "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
+    "num_envs":         (8,          8,          4,          8),
+    "num_steps":        (128,        128,        128,        256),
+    "update_epochs":    (4,          4,          4,          10),
+    "num_minibatches":  (4,          4,          4,          32),
+    "learning_rate":    (2.5e-4,     1e-3,       1e-3,       3e-4),
+    "clip_coef":        (0.1,        0.2,        0.2,        0.2),
+    "clip_vloss":       (True,       False,      False,      False),
+    "ent_coef":         (0.01,       0.01,       0.01,       0.0),
+    "norm_reward":      (False,      True,       True,       True),
+    "shared_torso":     (True,       True,       False,      False),
+    "policy_lag":       (1,          1,          0,          0),
+    "checkpoint_every": (100_000,    100_000,    100_000,    100_000),
+    "eval_every":       (1_000_000,  1_000_000,  125_000,    200_000),
 }  # fmt: skip
 PRESETS = {  # what each changes of the defaults
     "fast": dict(
@@ -225,7 +226,7 @@ class Rollout(NamedTuple):
     """[T, B, ...]: T steps in each of B envs."""
 
     obs: utils.Obs  # as the env gave it, not yet prepared
-    action: Array  # float32 even if it is an index, as `fast_act` gives it
+    action: Array
     log_prob: Array  # under the policy that acted
     value: Array
     next_value: Array  # of what the action led to, even at a time limit; meaningless after a termination
@@ -263,6 +264,19 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
     shift = b.mean - a.mean
     var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
     return Moments(a.mean + share * shift, var, a.total + b.total)
+
+
+def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
+    """With the moments of `x` merged in.
+
+    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
+    code is. So its variance counts as if all samples were like those that are not zero.
+    """
+    new = batch_moments(x)
+    if not args.magnify_rare:
+        share = batch_moments(x != 0).mean
+        new = new._replace(var=jnp.where(share > 0, new.var / share, moments.var))
+    return merge_moments(moments, new)
 
 
 def standardise(x: Array, moments: Moments) -> Array:
@@ -331,7 +345,7 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`fast_act` takes these from the columns of one array, in this order."""
+    """`fast_act` takes these from the columns of one array, in this order. So even an index is a float."""
 
     value: Array
     log_prob: Array
@@ -565,12 +579,10 @@ def update(
     return updated, metrics
 
 
-def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
+def update_normalisers(args: Args, state: LearnerState, rollout: Rollout) -> LearnerState:
     if state.policy.obs_moments is not None:
-        new = batch_moments(flatten(normalised_part(rollout.obs)))
-        state = state._replace(
-            policy=state.policy._replace(obs_moments=merge_moments(state.policy.obs_moments, new))
-        )
+        moments = merge_obs_moments(args, state.policy.obs_moments, flatten(normalised_part(rollout.obs)))
+        state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
         new = batch_moments(flatten(rollout.return_so_far))
         state = state._replace(return_moments=merge_moments(state.return_moments, new))
@@ -589,7 +601,7 @@ def learn_from_rollout(
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
-    state = update_normalisers(state, rollout)
+    state = update_normalisers(args, state, rollout)
     if state.return_moments is not None:
         scaled = rollout.reward * lax.rsqrt(state.return_moments.var + 1e-8)
         rollout = rollout._replace(reward=jnp.clip(scaled, -10, 10))
@@ -709,6 +721,14 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 # ----------------------------------------------------------------------------------------------- Main
 
 
+def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    has_vector = env.spaces.blank_obs.vector is not None
+    found = {"norm_obs": has_vector, "magnify_rare": not has_vector}
+    found |= dict.fromkeys(env.normalisers, True)  # ours take the place of the env's own
+    kind = "mixed" if env.spaces.pixels and has_vector else env.spaces.kind
+    return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
+
+
 def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     key = jax.random.PRNGKey(args.seed)
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
@@ -762,7 +782,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
 def main(args: Args) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
     args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI)
-    args = utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS)
+    args = with_defaults(args, env)
     if saved and args.evaluate:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))

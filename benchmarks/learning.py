@@ -67,7 +67,6 @@ def presets_suite() -> list[Experiment]:
         ),
         Experiment("sebulba_ppo", "Pong-v5 Qbert-v5", "--preset fast --eval-episodes 0", (1,), "ppo_fast"),
         Experiment("sac", mujoco, f"--preset strong {brief}", seeds, "sac_strong"),
-        Experiment("sac", "Ant-v5", f"--preset strong --no-norm-obs {brief}", seeds, "sac_strong_raw"),
         Experiment("sac", mujoco, f"--preset fast {brief}", seeds, "sac_fast"),
     ]
 

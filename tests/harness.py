@@ -57,7 +57,7 @@ def settled(script, flags=""):
         args, env = utils.find_team(args, None, args.centralized_critic)
     else:
         args, env = utils.find_env(args, None, module.ATARI, factored="ppo" in script)
-    return utils.fill_defaults(args, env.spaces.kind, module.DEFAULTS, module.PRESETS), env
+    return module.with_defaults(args, env), env
 
 
 def rollouts(script, flags, count=1):

@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+from cleanpod import sac
 
 import cleanpod_utils as utils
 from harness import QUICK, call
@@ -78,6 +79,31 @@ CASES = [  # scripts, flags, message
     (SINGLE, env("toy_spaces:Rough", fault="category"), r"\['eye'\] is 2, outside"),
     (SINGLE, env("toy_spaces:Rough", fault="bright"), r"\['eye'\] has pixels from 30 to 200"),
     (SINGLE, env("toy_spaces:Rough", fault="faint"), r"\['eye'\] has pixels from 0.1 to 0.4"),
+    (SINGLE, "--env-id toy_wrapped:always_the_same", "the same env twice"),
+    (SINGLE, "--env-id toy_wrapped:TwoAims", "make it one number"),
+    (SINGLE, "--env-id toy_wrapped:Transposed", r"shape \(3, 36, 36\), but its space has \(36, 36, 3\)"),
+    (SINGLE, env("toy_wrapped:Locked", mask=[0, 0, -1e9]), "unclear what is legal"),
+    (SINGLE, env("toy_wrapped:Locked", mask=[[1, 1, 0, 0, 0], [1] * 5], choices=[2, 5]), "two readings"),
+    (SINGLE, env("toy_wrapped:as_cleanrl_has_it", limit=5), "TransformObservation works on the output of"),
+    (
+        SINGLE,
+        env("toy_wrapped:as_cleanrl_has_it", on_top="FrameStackObservation"),
+        "FrameStackObservation works",
+    ),
+    (SINGLE, "--env-id toy_wrapped:normalised_envs", "statistics of NormalizeObservation"),
+    (OFF_POLICY, "--env-id toy_wrapped:as_cleanrl_has_it", "NormalizeReward hides"),
+    (SINGLE, "--env-id toy_envs:Nothing-v0", "toy_envs has no such function|Did you mean"),
+    (
+        HOST,
+        "--env-id pettingzoo.clasic:env",
+        "pettingzoo is installed, but has no clasic. Did you mean classic",
+    ),
+    (["sebulba_ippo"], "--env-id toy_teams:always_the_same", "the same env twice"),
+    (["sebulba_ippo"], "--env-id toy_teams:two_aims", "make it one number"),
+    (["anakin_ppo"], "--env-id toy_jax_envs:TwoAims", "make each one number"),
+    (["anakin_ppo"], "--env-id toy_jax_envs:Additive", "unclear what is legal"),
+    (["anakin_ppo"], "--env-id pgx:2048", "Anakin runs gymnax's envs.*subclass of gymnax's Environment"),
+    (["anakin_ppo"], "--env-id optax:2048", "Anakin runs gymnax's envs.*subclass of gymnax's Environment"),
     (["anakin_ppo"], "--env-id Breakout-v5", "sebulba_ppo.py"),
     (["anakin_ppo"], "--env-id ALE/Pong-v5", "sebulba_ppo.py"),
     (["anakin_ppo"], "--env-id toy_envs:Toy", "sebulba_ppo.py"),
@@ -102,3 +128,8 @@ def test_bad_input_is_refused_before_a_folder_is_made(scripts, flags, message, m
         with pytest.raises(utils.UsageError, match=message):
             call(script, f"{QUICK[script]} {flags}")
         assert not os.listdir()
+
+
+def test_a_function_as_the_env_id_points_to_its_name():
+    with pytest.raises(utils.UsageError, match='"__main__:make_env"'):
+        sac.main(sac.Args(env_id=lambda: None))

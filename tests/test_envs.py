@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 import envpool
 import numpy as np
@@ -117,16 +116,6 @@ def test_actions_span_the_envs_bounds():
         [8, -3],
         [10, -1],
     ]
-
-
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
-def test_a_wrapper_with_statistics_of_its_own_gets_a_warning(wrapper, capsys):
-    code = f"import gymnasium as gym\ndef make(): return gym.wrappers.{wrapper}(gym.make('CartPole-v1'))"
-    Path(f"with_{wrapper}.py").write_text(code)
-    make("CartPole-v1", env_backend="gymnasium")
-    assert not capsys.readouterr().err
-    make(f"with_{wrapper}:make")
-    assert capsys.readouterr().err.startswith(f"warning: {wrapper}")
 
 
 def test_a_simulator_that_envpool_cannot_load_is_a_usage_error(monkeypatch):

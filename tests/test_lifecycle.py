@@ -247,3 +247,14 @@ def test_a_lock_left_on_another_machine_is_named(monkeypatch):
         call("--resume run")
     Path("run/.lock").unlink()
     assert call("--resume run").steps == 1024
+
+
+def test_a_disk_that_fills_under_the_logs_is_reported():
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    flags = "--total-timesteps 1e6 --hidden-sizes 2 --checkpoint-every 0 --eval-episodes 0 --run-dir run"
+    status, output = shell(
+        f"{SHORT} {flags}", preexec_fn=fill_disk, env={"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    )
+    assert status == 1 and "Make room, then use --resume" in output and "Traceback" not in output

@@ -2,13 +2,14 @@
 
 import csv
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from cleanpod._cli import plot, scores
+from cleanpod_command import plot, scores
 
-from harness import shell
+from harness import SHORT, call, shell
 
 TAG = "charts/episodic_return"
 
@@ -40,7 +41,7 @@ def test_runs_of_unequal_length_or_with_no_episode_are_named(output, magic, caps
     plot.main(folders, output=Path(output), threshold=3, wall_time=output == "a.png")
     out, err = capsys.readouterr()
     assert out.splitlines()[2:] == [
-        "| Env-v0 | $b$ | 2 | 50 to 100 | 3.00 ± 12.71 | 2.00; 4.00 | 2 of 2 | 75.0 ± 317.7 | 5.00 ± 25.41 |",
+        "| Env-v0 | \\$b\\$ | 2 | 50 to 100 | 3.00 ± 12.71 | 2.00; 4.00 | 2 of 2 | 75 ± 318 | 5.00 ± 25.41 |",
         "| Other-v0 | many | 2 | 9 | 2.00 ± 0.00 | 2.00; 2.00 | 0 of 2 | - | - |",
     ]
     assert "run0 (100), runs/run1 (50)" in err and "left out runs/run2" in err and "left out nowhere" in err
@@ -59,14 +60,14 @@ def test_a_sweep_under_one_name_is_a_row_for_each_setting():
 
 
 def test_a_label_leaves_out_what_follows_from_a_preset_and_what_an_older_run_lacks():
-    write_run(1, seed=1, preset="fast", tau=1, relu=True, sizes=[8, 8])
-    write_run(2, seed=1, preset="textbook", tau=2, relu=True, sizes=[8, 8], newer=0)
-    write_run(3, seed=2, preset="textbook", tau=2, relu=True, sizes=[8, 8])
-    write_run(4, seed=1, preset="fast", tau=1, relu=False, sizes=[4])
+    write_run(1, seed=1, preset="fast", tau=1, relu=True, sizes=[8, 8], given=["preset"])
+    write_run(2, seed=1, preset="textbook", tau=2, relu=True, sizes=[8, 8], newer=0, given=[])
+    write_run(3, seed=2, preset="textbook", tau=2, relu=True, sizes=[8, 8], given=[])
+    write_run(4, seed=1, preset="fast", tau=1, relu=False, sizes=[4], given=["preset", "relu", "sizes"])
     assert finals() == {
         "ppo --preset fast --relu --sizes 8 8": [1],
         "ppo --preset fast --no-relu --sizes 4": [4],
-        "ppo --preset textbook --relu --sizes 8 8": [2, 3],
+        "ppo --preset textbook": [2, 3],
     }
 
 
@@ -92,12 +93,12 @@ def test_an_older_run_is_a_seed_of_a_newer_one_with_the_same_setting():
 
 
 def test_an_unfinished_run_and_a_repeated_seed_are_named_and_not_averaged(capsys):
-    write_run(1, seed=1, total_timesteps=100)
+    os.utime(write_run(1, seed=1, total_timesteps=100) / "metrics.csv", (0, 0))
     write_run(2, seed=1, total_timesteps=100)
     write_run([f"60,1,{TAG},3"], seed=2, total_timesteps=100)
-    assert finals() == {"ppo": [1], "ppo (unfinished)": [3]}
+    assert finals() == {"ppo": [2], "ppo (unfinished)": [3]}
     err = capsys.readouterr().err
-    assert "run2 ends at step 60 of 100" in err and "left out seed 1 of runs/run1" in err
+    assert "run2 ends at step 60 of 100" in err and "left out seed 1 of runs/run0" in err
 
 
 def test_the_order_of_rows_changes_nothing():
@@ -160,3 +161,41 @@ def test_the_points_of_a_line_are_written_as_a_table():
 def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():
     line = plot.resample(np.array([9, 11, 30]), np.array([0, 2, 5]), np.arange(0, 50, 10))
     np.testing.assert_array_equal(line, [np.nan, 1, 3, 5, np.nan])
+
+
+def test_a_run_that_stopped_early_has_finished():
+    rows = [f"50,1,{TAG},1", "50,1,eval/return,9"]
+    write_run(rows, seed=1, total_timesteps=100, target_return=9)
+    write_run(2, seed=2, total_timesteps=100, target_return=9)
+    write_run([*rows, "60,1,eval/return,9"], name="flat", total_timesteps=100, patience=1)
+    assert sorted(finals().values()) == [[1], [1, 2]] and "unfinished" not in "".join(finals())
+
+
+def test_real_runs_are_labelled_by_what_was_given_and_read_from_their_record():
+    for seed, flags in [(1, ""), (2, "--save-replay"), (1, "--preset fast --learning-rate 0.05")]:
+        call(
+            "sac",
+            f"{SHORT} --env-id Pendulum-v1 --total-timesteps 128 --eval-episodes 0 --seed {seed} {flags}",
+        )
+    clean = finals("charts/SPS")
+    assert {name: len(x) for name, x in clean.items()} == {
+        "sac --learning-rate 0.05 --preset fast": 1,
+        "sac --preset textbook": 2,
+    }
+    for table, separator in zip(Path("runs").glob("*/metrics.csv"), ";\t"):
+        table.write_text(table.read_text().replace(",", separator))
+    assert finals("charts/SPS") == {name: pytest.approx(x) for name, x in clean.items()}
+
+
+def test_a_linked_folder_counts_once_and_a_loop_of_links_ends():
+    Path("runs/linked").symlink_to(write_run(1, seed=1).rename("elsewhere").absolute())
+    Path("runs/loop").symlink_to(Path("runs").absolute())
+    assert finals() == {"ppo": [1]}
+
+
+def test_small_scores_keep_their_digits_and_a_name_stays_text(capsys):
+    plot.main([write_run(0.0002, name="<b>a\nb</b> *c* d_e"), write_run(0.003)], output=Path("a.csv"))
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        r"| Env-v0 | &lt;b&gt;a b&lt;/b&gt; \*c\* d_e | 1 | 100 | 0.000200 | 0.000200 |",
+        "| Env-v0 | ppo | 1 | 100 | 0.00300 | 0.00300 |",
+    ]

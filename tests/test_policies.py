@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from cleanpod._cli import export
+from cleanpod_command import export
 
 import cleanpod_utils as utils
 import toy_envs

@@ -232,10 +232,14 @@ def test_cartpole_is_learned_with_the_defaults(monkeypatch):
     (_, before), *_, (_, after) = series("run", "eval/return")
     assert status == 0 and before < 100 and after >= 200
     policy, env = r2d2.load_policy("run"), gym.make("CartPole-v1")
-    obs, _ = env.reset(seed=0)
-    for _ in range(100):
-        obs, _, terminated, *_ = env.step(policy(obs, reward=1))
-        assert not terminated
+    steps = 0
+    for seed in range(5):
+        (obs, _), ended = env.reset(seed=seed), False
+        policy.reset()
+        while not ended:
+            obs, _, terminated, truncated, _ = env.step(policy(obs, reward=1))
+            steps, ended = steps + 1, terminated or truncated
+    assert steps > 5 * 100
 
 
 def test_a_cue_is_recalled_after_10_steps(monkeypatch):

@@ -33,7 +33,7 @@ def test_n_step_returns_by_hand():
 
 def test_the_discrete_value_is_an_exact_expectation():
     candidates = sac.Softmax(jnp.log(jnp.array([[0.25, 0.75]]))).candidates(None)
-    q = jnp.array([[[4.0], [9]], [[5], [8]]])
+    q = sac.combined(sac.Args(min_q=True), jnp.array([[[4.0], [9]], [[5], [8]]]))
     entropy = -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
     assert_allclose(sac.soft_value(q, candidates, 2.0), [0.25 * 4 + 0.75 * 8 + 2 * entropy], rtol=1e-6)
 
@@ -58,17 +58,18 @@ def test_a_saturated_tanh_stays_finite(mean):
     assert_allclose(jax.value_and_grad(log_prob)(jnp.float32(mean)), expected, rtol=1e-6)
 
 
-def test_the_critic_loss_by_hand():
+@pytest.mark.parametrize(("huber", "of_two"), [(False, 4), (True, 3)])
+def test_the_critic_loss_by_hand(huber, of_two):
     """The targets are 1 + 0.5 * 4 and 2."""
     batch = sac.Batch(None, None, jnp.array([1.0, 2]), jnp.array([0.5, 0]), None, None)
-    loss, _ = sac.critic_loss(jnp.array([[3.0, 4], [2, 2]]), jnp.array([4.0, 100]), batch)
-    assert loss == (0 + 4) / 2 + (1 + 0) / 2
+    loss, _ = sac.critic_loss(jnp.array([[3.0, 4], [2, 2]]), jnp.array([4.0, 100]), batch, huber)
+    assert loss == (0 + of_two) / 2 + (1 + 0) / 2
 
 
 def test_the_temperature_sees_only_the_gap_in_entropy():
     def loss(log_alpha, log_prob):
         candidates = sac.Candidates(jnp.ones((1, 1)), log_prob.reshape(1, 1), None)
-        return sac.policy_loss(jnp.ones((2, 1, 1)), candidates, jnp.exp(log_alpha), -1.0)[0]
+        return sac.policy_loss(jnp.ones((1, 1)), candidates, jnp.exp(log_alpha), -1.0)[0]
 
     assert_allclose(jax.grad(loss, (0, 1))(jnp.log(0.5), jnp.float32(-2)), [2 - -1, 0.5])
 
@@ -142,7 +143,15 @@ def test_the_targets_follow_by_tau():
 
 
 def test_cross_q_normalises_both_steps_together_and_has_no_use_for_targets():
-    args = sac.Args(hidden_sizes=(5,), cross_q=True, norm_obs=False, autotune=False, alpha=0.5)
+    args = sac.Args(
+        hidden_sizes=(5,),
+        cross_q=True,
+        min_q=True,
+        backup_entropy=True,
+        norm_obs=False,
+        autotune=False,
+        alpha=0.5,
+    )
     spaces, rng = harness.spaces_of(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
     network = sac.build_network(args, spaces)
     state = sac.init_state(utils.traced(args), network, spaces.blank_obs, jax.random.key(0))

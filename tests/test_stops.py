@@ -118,3 +118,11 @@ def test_kill_9_at_random_moments_loses_nothing_that_was_saved():
             reached = latest("run").meta["step"]
     assert call(f"--resume run --total-timesteps {reached + 1}").steps == reached + CYCLE
     assert_one_curve("run")
+
+
+def test_ctrl_c_is_never_lost_while_the_command_starts():
+    for delay in (0.3, 0.5, 0.7, 0.9, 1.1, 1.3, 1.6, 2, 2.5):
+        with harness.launch("cleanpod", f"sebulba_ppo {SHORT} {ENDLESS}") as process:
+            time.sleep(delay)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(10) in (130, -signal.SIGINT)

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from cleanpod._cli import export
+from cleanpod_command import export
 
 import cleanpod_utils as utils
 from cleanpod_utils import replay_file

@@ -126,3 +126,13 @@ class Cockpit(Doors):
 
     def get_obs(self, state, params=None, key=None):
         return {"dial": state.luck[None], "window": jnp.full((20, 20, 1), state.luck)}
+
+
+class TwoAims(Toy):
+    def outcome(self, state, action):
+        return jnp.ones(2), False
+
+
+class Additive(Doors):
+    def action_masks(self, state, params):
+        return jnp.array([0, 0, -jnp.inf])

@@ -11,6 +11,7 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
 import toy_envs
+import toy_wrapped
 
 BLANK = Box(0, 9, (1,), np.float32)
 
@@ -190,3 +191,14 @@ def pensions():
 
 def darts():
     return Pair(toy_envs.Darts(), toy_envs.Darts())
+
+
+THE_ONLY = Doors()
+
+
+def always_the_same():
+    return THE_ONLY
+
+
+def two_aims():
+    return Pair(toy_wrapped.TwoAims(), toy_wrapped.TwoAims())

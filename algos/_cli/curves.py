@@ -1,8 +1,8 @@
 """Reads the curves of run folders, and groups them by env and setting."""
 
-import csv
 import hashlib
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cleanpod_utils import flags, history, migrations
 from cleanpod_utils.errors import warn
+from cleanpod_utils.evaluation import early_stop
 
-# These change what is logged, or where a run is, but not what it learns.
-BOOKKEEPING = """env_id exp_name seed num_seeds run_dir resume auto_resume evaluate best eval_seed
-    episodes_csv eval_episodes eval_envs eval_every checkpoint_every chunk_cycles capture_video track
-    wandb_project_name wandb_entity coordinator num_processes process_id slurm join_timeout actor_device_ids
-    learner_device_ids num_actor_threads worker_processes"""
-# What a run counts as having if it is older than these flags. Any other that it lacks counts as off.
-IF_ABSENT: dict[str, Any] = {"preset": "textbook", "frame_stack": 1, "obs_layout": "auto"}
+# These change what is logged or saved, or where a run is, but not what it learns.
+BOOKKEEPING = flags.LAUNCH | flags.LOGGING | {"env_id", "seed", "num_seeds", "given", "save_replay"}
+BOOKKEEPING |= {"eval_seed", "eval_episodes", "eval_envs", "chunk_cycles"}
 
 
 class Curve(NamedTuple):
@@ -39,33 +37,26 @@ class Run(NamedTuple):
     flags: dict[str, str]  # those that make its setting, as JSON
     curves: dict[Any, Curve]  # by seed
     finished: bool
+    given: set[str]  # the flags that its user set; for an older run, all
+    written: float  # when its logs last were
 
 
-def read_points(folder: Path, tag: str) -> tuple[dict[str, Curve], float]:
-    """The curves of a tag by their full tags, in any order of rows; and the last step of any tag."""
-    points, last = defaultdict(list), 0.0
-    with (path := folder / "metrics.csv").open(newline="", encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file)
-        try:
-            if not {"step", "seconds", "tag", "value"} <= set(rows.fieldnames or ()):
-                raise ValueError("its first line is not step,seconds,tag,value")
-            for row in filter(lambda row: row["value"], rows):  # a live run's last row may be unfinished
-                if row.get(None):
-                    raise ValueError(f"line {rows.line_num} has more cells than the first")
-                last = max(last, float(row["step"]))
-                if re.sub(r"^seed\d+/", "", row["tag"]) == tag or row["tag"] == tag:
-                    points[row["tag"]].append([float(row[key]) for key in ("step", "seconds", "value")])
-        except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}: {error}; save it as UTF-8, with commas and decimal points") from None
+def curves_of(rows: list[history.Row], tag: str) -> dict[str, Curve]:
+    """By their full tags: a folder of `anakin_ppo.py` may hold several seeds."""
+    points = defaultdict(list)
+    for row in rows:
+        if tag in (row.tag, re.sub(r"^seed\d+/", "", row.tag)):
+            points[row.tag].append((row.step, row.seconds, row.value))
     if len(points) > 1:
         points.pop(tag, None)  # their mean
-    names = sorted(points, key=lambda name: (len(name), name))
-    return {name: Curve(*np.array(sorted(points[name])).T) for name in names}, last
+    return {
+        name: Curve(*np.array(sorted(points[name])).T) for name in sorted(points, key=lambda x: (len(x), x))
+    }
 
 
-def read_curves(folder: Path, tag: str) -> list[Curve]:
-    """One per seed: a folder of `anakin_ppo.py` may hold several."""
-    return list(read_points(folder, tag)[0].values())
+def stopped_early(settings: dict[str, Any], rows: list[history.Row]) -> bool:
+    scores = [row.value for row in rows if row.tag == "eval/return"]
+    return bool(early_stop(scores, settings.get("target_return"), settings.get("patience")))
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -76,49 +67,76 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_run(folder: Path, tag: str) -> Run:
-    flags, (by_tag, last) = IF_ABSENT | read_object(folder / "args.json"), read_points(folder, tag)
-    flags.setdefault("action_mask", "team_reward" in flags)  # teams obeyed masks before there was a flag
-    if not by_tag:
-        raise ValueError(f"its metrics.csv has no row with the tag {tag}")
+    settings = read_object(folder / "args.json")
+    info = read_object(folder / "run.json") if (folder / "run.json").exists() else {}
+    settings = migrations.upgrade_flags(settings)
+    if settings["obs_layout"] == "format-1":  # which reads nearly every env as auto does
+        settings["obs_layout"] = "auto"
+    rows = history.read_history(folder)
     curves = {}
-    for name, curve in by_tag.items():
+    for name, curve in curves_of(rows, tag).items():
         own = re.match(r"seed(\d+)/", name)
-        curves[int(own[1]) if own else flags.get("seed", folder)] = curve
-    script = read_object(folder / "run.json").get("script", "") if (folder / "run.json").exists() else ""
-    name = re.sub(rf"[\W_]*seed[\W_]?{flags.get('seed')}(?!\d)", "", str(flags.get("exp_name", ""))) or script
-    setting = {k: json.dumps(x, sort_keys=True) for k, x in flags.items() if k not in BOOKKEEPING.split()}
-    if not (finished := last >= (total := float(flags.get("total_timesteps") or 0))):
-        warn(f"{folder} ends at step {last:,.0f} of {total:,.0f}, so it is kept apart as unfinished")
-    return Run(folder, str(flags["env_id"]), name, script, setting, curves, finished)
+        curves[int(own[1]) if own else settings.get("seed", folder)] = curve
+    if not curves:
+        raise ValueError(f"its logs have no row with the tag {tag}")
+    script = info.get("script", "")
+    name = (
+        re.sub(rf"[\W_]*seed[\W_]?{settings.get('seed')}(?!\d)", "", str(settings.get("exp_name", "")))
+        or script
+    )
+    setting = {k: json.dumps(x, sort_keys=True) for k, x in settings.items() if k not in BOOKKEEPING}
+    total = float(settings.get("total_timesteps") or 0)
+    finished = rows[-1].step >= total or stopped_early(settings, rows)
+    if not finished:
+        warn(f"{folder} ends at step {rows[-1].step:,} of {total:,.0f}, so it is kept apart as unfinished")
+    given = {name.partition(".")[0] for name in settings.get("given", setting)}
+    # The record's name has the time, which a copy of the folder keeps.
+    times = [float(path.name.split(".")[3]) + rows[-1].seconds for path in folder.glob(history.EVENTS)]
+    written = max(times) if times else (folder / "metrics.csv").stat().st_mtime
+    return Run(folder, str(settings["env_id"]), name, script, setting, curves, finished, given, written)
 
 
 def find_folders(paths: Iterable[Path]) -> list[Path]:
-    """Each run at or below the paths, once."""
+    """Each run at or below the paths, once, also through links."""
     found: dict[Path, Path] = {}
     for path in map(Path.expanduser, paths):
-        below = [path] if (path / "args.json").exists() else [x.parent for x in path.rglob("args.json")]
+        seen: set[Path] = set()
+        below = []
+        for folder, children, files in os.walk(path, followlinks=True):
+            if "args.json" in files:
+                below.append(Path(folder))
+            if "args.json" in files or Path(folder).resolve() in seen:
+                children.clear()
+            seen.add(Path(folder).resolve())
         found |= {folder.resolve(): folder for folder in sorted(below) or [path]}
     return list(found.values())
 
 
 def differing_flags(runs: list[Run]) -> set[str]:
-    """Among the runs of one script on one env. Those that only follow from --preset go without saying."""
-    values: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
+    """Among those of the runs that have the same env."""
+    values: dict[tuple[str, str], set[str]] = defaultdict(set)
     for flag in {flag for run in runs for flag in run.flags}:
         for run in runs:
-            values[flag, run.env, flag != "preset" and run.flags["preset"]].add(run.flags.get(flag, ""))
+            values[flag, run.env].add(run.flags.get(flag, ""))
 
     def differ(seen: set[str]) -> bool:
-        given = seen - {""}  # which stands for an older run that lacks the flag
-        return len(given) > 1 or "" in seen and any(map(json.loads, given))
+        known = seen - {""}  # which stands for an older run that lacks the flag
+        return len(known) > 1 or "" in seen and any(map(json.loads, known))
 
-    return {flag for (flag, _, _), seen in values.items() if differ(seen)}
+    return {flag for (flag, _), seen in values.items() if differ(seen)}
 
 
-def label(run: Run, flags: set[str], runs: list[Run]) -> str:
+def flags_to_show(runs: list[Run], preset: str) -> set[str]:
+    """For one preset among the runs of one script. Flags that only follow from --preset go without saying."""
+    alike = [run for run in runs if run.flags["preset"] == preset]
+    given = {"preset"}.union(*(run.given for run in alike))
+    return differing_flags(alike) | differing_flags(runs) & given
+
+
+def label(run: Run, shown: set[str], runs: list[Run]) -> str:
     shared_name = any(other.name == run.name and other.script != run.script for other in runs)
     words = [f"{run.name} ({run.script})" if shared_name else run.name]
-    for flag in sorted(flags & run.flags.keys()):
+    for flag in sorted(shown & run.flags.keys()):
         value, spelled = json.loads(run.flags[flag]), flag.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{spelled}" if value else f"--no-{spelled}")
@@ -144,19 +162,20 @@ def read_groups(folders: list[Path], tag: str) -> Groups:
             runs.append(read_run(folder, tag))
         except (OSError, ValueError, KeyError, TypeError) as error:
             warn(f"left out {folder}: {f'args.json lacks {error}' if type(error) is KeyError else error}")
-    flags = {
-        name: differing_flags([x for x in runs if x.script == name]) for name in {x.script for x in runs}
+    shown = {
+        (script, preset): flags_to_show([run for run in runs if run.script == script], preset)
+        for script, preset in {(run.script, run.flags["preset"]) for run in runs}
     }
     members: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in runs:
-        members[run.env, label(run, flags[run.script], runs)].append(run)
+        members[run.env, label(run, shown[run.script, run.flags["preset"]], runs)].append(run)
     groups: Groups = {}
     for key, group in sorted(members.items()):
         check_group(group)
         by_seed: dict[Any, Curve] = {}
-        for run in group:
+        for run in sorted(group, key=lambda run: -run.written):
             for seed, curve in run.curves.items():
                 if by_seed.setdefault(seed, curve) is not curve:
-                    warn(f"left out seed {seed} of {run.folder}: another run of its setting has that seed")
-        groups[key] = list(by_seed.values())
+                    warn(f"left out seed {seed} of {run.folder}: a newer run of its setting has that seed")
+        groups[key] = [by_seed[seed] for seed in sorted(by_seed, key=lambda x: (len(str(x)), str(x)))]
     return groups

@@ -1,11 +1,18 @@
 """`cleanpod fork`: a copy of a script with the shared code, which no upgrade of cleanpod changes."""
 
+import importlib.util
 from pathlib import Path
 
-import cleanpod_utils
 
-SHARED = Path(cleanpod_utils.__file__).parent
-SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.parent.glob("[a-z]*.py"))}
+def folder_of(package: str) -> Path:
+    """Without importing it."""
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin, f"{package} is not installed"
+    return Path(spec.origin).parent
+
+
+SHARED = folder_of("cleanpod_utils")
+SCRIPTS = {path.stem: path for path in sorted(folder_of("cleanpod").glob("[a-z]*.py"))}
 
 
 def fork(script: str, folder: Path) -> None:

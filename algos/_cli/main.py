@@ -2,25 +2,34 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from pathlib import Path
-
-import tyro
-
-import cleanpod_utils as utils
+from types import ModuleType
 
 from .fork import SCRIPTS, fork
 
 TOOLS = {"plot": "draw learning curves and print final scores", "export": "write a policy as ONNX"}
 
 
+def load(name: str) -> ModuleType:
+    """Ctrl-C leaves at once meanwhile: a KeyboardInterrupt often gets lost in the import of JAX."""
+    before = signal.getsignal(signal.SIGINT)
+    if before is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
+    module = importlib.import_module(name)
+    signal.signal(signal.SIGINT, before)
+    return module
+
+
 def main() -> None:
     if sys.argv[1:] and (name := sys.argv[1]) in (*SCRIPTS, *TOOLS):  # the rest of the line is its own
         sys.argv[:2] = [f"cleanpod {name}"]
+        module = load(f"{__package__}.{name}" if name in TOOLS else f"cleanpod.{name}")
         if name in TOOLS:
-            return tyro.cli(importlib.import_module(f"cleanpod._cli.{name}").main)
-        script = importlib.import_module(f"cleanpod.{name}")
-        return utils.cli(script.main, script.Args, script.DEFAULTS, script.PRESETS)
+            return load("tyro").cli(module.main)
+        return module.utils.cli(module.main, module.Args, module.DEFAULTS, module.PRESETS)
 
     purpose = "Runs a script, copies one for you to change, or works on its runs."
     parser = argparse.ArgumentParser("cleanpod", description=purpose)

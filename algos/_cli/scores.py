@@ -1,9 +1,11 @@
 """Tables of final scores: for each env, and over several (Agarwal et al. 2021, arxiv.org/abs/2108.13264)."""
 
 import csv
+import html
 import io
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,7 +28,9 @@ def final(curve: Curve) -> float:
 
 
 def rounded(value: float, like: float) -> str:
-    return f"{value:,.{0 if abs(like) >= 100 else 1 if abs(like) >= 10 else 2}f}"
+    """To the place of the third digit of `like`."""
+    places = 2 - math.floor(math.log10(abs(like))) if 0 < abs(like) < math.inf else 2
+    return f"{value:,.{max(0, places)}f}"
 
 
 def with_interval(values: list[float]) -> str:
@@ -34,7 +38,8 @@ def with_interval(values: list[float]) -> str:
     mean = float(np.mean(values))
     if len(values) == 1:
         return rounded(mean, mean)
-    return f"{rounded(mean, mean)} ± {rounded(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values), mean)}"
+    like = max(map(abs, values))
+    return f"{rounded(mean, like)} ± {rounded(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values), like)}"
 
 
 def by_env(groups: Groups, threshold: float | None) -> Rows:
@@ -112,10 +117,16 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and not is_number else cell
 
 
+def as_markdown(cell: str) -> str:
+    """So that a name stays text, in its cell. An underscore within a word means nothing there."""
+    cell = re.sub(r"[\\|`*~$\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(cell, quote=False))
+    return " ".join(cell.splitlines())
+
+
 def formatted(rows: Rows, style: str) -> str:
     if style == "markdown":
         rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-        return "\n".join("| " + " | ".join(x.replace("|", r"\|") for x in row) + " |" for row in rows)
+        return "\n".join("| " + " | ".join(map(as_markdown, row)) + " |" for row in rows)
     if style == "csv":
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(as_text, row) for row in rows)
         return text.getvalue().removesuffix("\n")

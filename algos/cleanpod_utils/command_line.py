@@ -17,7 +17,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from . import jobs, logs, stops
 from .errors import SaveError, UsageError
-from .flags import AUTO, Args, Defaults, Presets, overlay
+from .flags import AUTO, Args, Defaults, Presets, names_in, overlay
 
 
 def parse_count(words: list[str]) -> float:
@@ -51,7 +51,7 @@ def optional_flags(cls: Any, defaults: Defaults, presets: Presets) -> Any:
         kind = kinds[flag.name]
         if dataclasses.is_dataclass(kind):
             keys[flag.name] = optional_flags(kind, {}, {})
-        elif flag.init:
+        elif flag.init and flag.name != "given":
             kind = Annotated[object, OPTIONS] if kind == dict[str, Any] else kind
             hint = f"(default: {shown_default(flag, defaults, presets)})"
             purpose = get_field_docstring(cls, flag.name, ())
@@ -69,9 +69,7 @@ def parse_flags(cls: type[Args], argv: Sequence[str], defaults: Defaults, preset
     except BrokenPipeError:  # --help | head
         logs.close_output()
         sys.exit(141)
-    args = overlay(cls(), given)
-    args.typed = given
-    return args
+    return overlay(cls(), given | {"given": tuple(names_in(cls(), given))})
 
 
 def explain(error: BaseException) -> Any:
@@ -94,9 +92,17 @@ def explain(error: BaseException) -> Any:
     return 1
 
 
+def leave_on_ctrl_c(ignored: Any) -> None:
+    """Python ignores an exception in a callback of the collector, and JAX has such a callback."""
+    if isinstance(ignored.exc_value, KeyboardInterrupt):
+        os._exit(128 + signal.SIGINT)
+    sys.__unraisablehook__(ignored)
+
+
 def cli(main: Callable[[Args], object], cls: type[Args], defaults: Defaults, presets: Presets) -> None:
     """Calls `main` with the flags of the command line, and exits."""
     stops.owns_process = True
+    sys.unraisablehook = leave_on_ctrl_c
     gc.freeze()  # or each full collection would walk over all that the imports made
     gc.set_threshold(50_000)  # tracing makes many objects and little garbage
     status = 0

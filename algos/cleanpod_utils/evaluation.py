@@ -32,6 +32,15 @@ class Evaluation(NamedTuple):
     episodes: Iterable[Episode]  # of each one: "return", "length" and the numbers in its last `info`
 
 
+def early_stop(scores: list[float], target_return: float | None, patience: int | None) -> str:
+    """Why a run with these evaluations stops, or ""."""
+    if scores and target_return is not None and scores[-1] >= target_return:
+        return f"reached --target-return {target_return:g}"
+    if scores and patience and len(scores) - 1 - scores.index(max(scores)) >= patience:
+        return f"no new best within --patience {patience}"
+    return ""
+
+
 def totals_of(episodes: Sequence[Episode]) -> Totals:
     totals: Totals = {}
     for episode in episodes:

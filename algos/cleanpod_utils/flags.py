@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -70,7 +71,7 @@ class RunArgs:
     slurm: bool = False  # take those three from SLURM's variables
     join_timeout: Count = 60  # seconds to wait for the other processes
 
-    typed = dict[str, Any]()  # no flag: those that were on the command line, even if with their defaults
+    given: tuple[str, ...] = ()  # no flag: the names of those that the user set, even if to their defaults
 
 
 @dataclass(kw_only=True)
@@ -78,6 +79,9 @@ class HostArgs(RunArgs):
     """Of a script whose actor threads step envs on the host."""
 
     env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
+    keep_normalisers: bool = (
+        False  # leave Gymnasium's Normalize wrappers on, though scores are then not the env's
+    )
     frame_stack: Annotated[int, (1, 1000)] = 1  # the network sees this many of the latest observations
     policy_lag: Annotated[int, (0, 1)] = AUTO  # 0: actors and learner take turns; 1: they overlap
     num_actor_threads: Count = 1  # per actor device
@@ -89,6 +93,8 @@ Args = TypeVar("Args", bound=RunArgs)
 Defaults = Mapping[str, tuple[Any, ...]]  # a row for each flag, under a row "kind" that heads the columns
 Presets = Mapping[str, Any]  # what each changes; "gpu pixels" is for that kind of env alone
 
+OPTIONS = ("env_kwargs", "eval_env_kwargs")
+NOT_SAVED = "<not saved: "
 PATHS = {"run_dir", "resume", "evaluate", "episodes_csv"}
 JOB = {"coordinator", "num_processes", "process_id", "slurm", "join_timeout"}
 LAYOUT = {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes"}
@@ -96,7 +102,7 @@ LAUNCH = PATHS | JOB | LAYOUT | {"auto_resume", "best"}  # never restored from a
 LOGGING = {"exp_name", "checkpoint_every", "eval_every", "capture_video", "track"}
 LOGGING |= {"wandb_project_name", "wandb_entity"}
 # These differ from run to run of a sweep. Compiled code that could read them would be compiled for each.
-NOT_COMPILED = (LAUNCH - LAYOUT) | LOGGING | {"env_kwargs", "eval_env_kwargs", "target_return", "patience"}
+NOT_COMPILED = (LAUNCH - LAYOUT) | LOGGING | {*OPTIONS, "target_return", "patience", "given"}
 
 
 def spelled(name: str) -> str:
@@ -131,7 +137,9 @@ def as_typed(value: Any, kind: Any) -> Any:
 
 
 def require_type(name: str, value: object, kind: Any, where: str) -> None:
-    if kind in (int, int | None):
+    if name == "env_id" and not isinstance(value, str | None):
+        wanted = 'text. For a function make_env in the file that you run, that is "__main__:make_env"'
+    elif kind in (int, int | None):
         wanted = "a whole number, as 1000, 1_000 or 1e3"
     elif get_origin(kind) is dict:
         wanted = """a JSON object, as '{"name": 1}'"""
@@ -170,6 +178,37 @@ def checked(args: Args, where: str = "") -> Args:
     return args
 
 
+def is_plain(value: object) -> bool:
+    """Whether JSON gives it back as it is, or a tuple as a list."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_plain(x) for key, x in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return isinstance(value, str | int | float | np.number | np.bool | None)
+
+
+def saved_form(args: RunArgs) -> dict[str, Any]:
+    """The flags as a run saves them. Of an object among the env's options, only a mark is kept."""
+
+    def marked(options: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: x if is_plain(x) else f"{NOT_SAVED}{type(x).__name__} {zlib.crc32(str(x).encode()):08x}>"
+            for key, x in options.items()
+        }
+
+    options: Any = {name: marked(getattr(args, name)) for name in OPTIONS}
+    return dataclasses.asdict(dataclasses.replace(args, **options))
+
+
+def names_in(args: Any, given: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Of the flags in `overlay`'s dict. That of a nested one is as "shape.width"."""
+    for name, value in given.items():
+        if dataclasses.is_dataclass(getattr(args, name)):
+            yield from names_in(getattr(args, name), value, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
 def overlay(old: Any, given: dict[str, Any]) -> Any:
     """A copy of a dataclass with these values. Those of a nested one are a nested dict."""
     nested = {
@@ -178,10 +217,13 @@ def overlay(old: Any, given: dict[str, Any]) -> Any:
     return dataclasses.replace(old, **given | nested)
 
 
-def fill_defaults(args: Args, kind: str, defaults: Defaults, presets: Presets) -> Args:
-    """A copy of `args` with its AUTO flags filled in: by its preset, or else by the column of `kind`."""
+def fill_defaults(
+    args: Args, kind: str, defaults: Defaults, presets: Presets, found: Mapping[str, Any] = {}
+) -> Args:
+    """A copy with AUTO flags filled in: from its preset, or else `found`, or else the column of `kind`."""
     column = defaults["kind"].index(kind)
     values = {name: row[column] for name, row in defaults.items() if name != "kind"}
+    values |= found
     values |= presets.get(args.preset, {})
     values |= presets.get(f"{args.preset} {kind}", {})
     unset = {name: x for name, x in values.items() if isinstance(getattr(args, name), Usual | None)}

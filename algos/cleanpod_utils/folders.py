@@ -1,7 +1,6 @@
 """Makes or claims the folder of a run, and readies one that is resumed."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import itertools
 import json
@@ -17,7 +16,7 @@ import filelock
 from . import checkpoints, history
 from .errors import UsageError, require, warn
 from .files import read_json, to_json, write_file, writing
-from .flags import RunArgs
+from .flags import RunArgs, saved_form
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "gymnax")
 
@@ -70,7 +69,7 @@ def write_settings(folder: Path, args: RunArgs, script: Path, info: dict[str, An
     with writing(folder):
         (folder / "checkpoints").mkdir(exist_ok=True)
     write_file(folder / "run.json", to_json(info))
-    write_file(folder / "args.json", to_json(dataclasses.asdict(args)))
+    write_file(folder / "args.json", to_json(saved_form(args)))
     copy = folder / f"{script.name}.txt"
     if not copy.exists():
         write_file(copy, script.read_bytes())

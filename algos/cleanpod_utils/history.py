@@ -4,6 +4,7 @@ The TensorBoard events are the record. `metrics.csv` is a copy that people edit,
 unless it is exactly as the run wrote it, it is kept under another name.
 """
 
+import contextlib
 import csv
 import io
 import itertools
@@ -71,18 +72,44 @@ def read_events(folder: Path) -> list[Row]:
     return max(map(rows_of, folder.glob(EVENTS)), key=len, default=[])
 
 
-def own_rows(content: bytes, recorded: list[Row]) -> list[Row] | None:
-    """The rows of a `metrics.csv` that is spelled as we write it and agrees with the record, or else None."""
+def read_table(folder: Path) -> list[Row]:
+    path = folder / "metrics.csv"
     try:
-        _, *lines = csv.reader(io.StringIO(content.decode(), newline=""))
-        rows = [Row(int(step), float(seconds), tag, float(value)) for step, seconds, tag, value in lines]
-    except (ValueError, csv.Error):
-        return None
-    pairs = list(zip(rows, recorded))
-    same = all((a.step, a.tag) == (b.step, b.tag) for a, b in pairs)
-    same &= np.allclose([a.value for a, _ in pairs], [b.value for _, b in pairs], 1e-6, 1e-37, equal_nan=True)
-    in_order = all(a.step <= b.step for a, b in itertools.pairwise(rows))
-    return rows if same and in_order and HEADER + as_csv(rows) == content else None
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            lines = csv.DictReader(file)
+            if not set(Row._fields) <= set(lines.fieldnames or ()):
+                raise ValueError("its first line is not step,seconds,tag,value")
+            rows = []
+            for line in filter(lambda line: line["value"], lines):  # a live run's last may be unfinished
+                if line.get(None):
+                    raise ValueError(f"line {lines.line_num} has more cells than the first")
+                rows.append(
+                    Row(int(float(line["step"])), float(line["seconds"]), line["tag"], float(line["value"]))
+                )
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}; save it as UTF-8, with commas and decimal points") from None
+    return sorted(rows, key=lambda row: row.step)
+
+
+def agree(table: list[Row], recorded: list[Row]) -> bool:
+    """As far as both go."""
+    pairs = list(zip(table, recorded))
+    values = np.reshape([(a.value, b.value) for a, b in pairs], (-1, 2)).T
+    return all((a.step, a.tag) == (b.step, b.tag) for a, b in pairs) and np.allclose(
+        values[0], values[1], 1e-6, 1e-37, True
+    )
+
+
+def read_history(folder: Path) -> list[Row]:
+    """The record, with the table's further digits and rows if that agrees with it. Either one is enough."""
+    recorded = read_events(folder)
+    try:
+        table = read_table(folder)
+    except (OSError, ValueError):
+        if not recorded:
+            raise
+        return recorded
+    return table + recorded[len(table) :] if agree(table, recorded) else recorded
 
 
 def set_aside(path: Path, why: str = "is not as the run wrote it") -> None:
@@ -99,14 +126,17 @@ def rewind(folder: Path, began: float, step: int, evaluated: bool) -> None:
         is_evaluation = re.match(r"(seed\d+/)?eval/", row.tag)
         return row.step < step or row.step == step and (evaluated or not is_evaluation)
 
+    history = []
+    with contextlib.suppress(OSError, ValueError):
+        history = read_history(folder)
+    rows = list(filter(was_saved, history))
     table = folder / "metrics.csv"
-    recorded = read_events(folder)
     content = table.read_bytes() if table.exists() else b""
-    own = own_rows(content, recorded) if content else []
-    rows = list(filter(was_saved, [*(own or []), *recorded[len(own or []) :]]))  # it has more digits
-    if own is None or len(own) > max(len(rows), len(recorded)):
+    # Rows that are dropped must be in the record too, or they may be the user's.
+    own = history if content == HEADER + as_csv(rows) else history[: max(len(rows), len(read_events(folder)))]
+    if not (HEADER + as_csv(own)).startswith(content):
         set_aside(table)
-    elif own and not rows:
+    elif len(content) > len(HEADER) and not rows:
         set_aside(table, "is of steps that were never saved")
     with replacing(events_path(folder, began)) as file:
         writer = RecordWriter(file)

@@ -21,7 +21,7 @@ from jax.experimental import multihost_utils
 
 from .errors import UsageError, require, warn
 from .files import to_json
-from .flags import Args, RunArgs, require_range, spelled
+from .flags import Args, RunArgs, require_range, saved_form, spelled
 
 place_in_job = ""  # for messages, if this process is one of several
 
@@ -141,8 +141,8 @@ def join(args: RunArgs) -> None:
 def require_same_settings(args: RunArgs, script: str) -> None:
     counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
     require(len(set(counts)) == 1, f"the processes have {counts} devices; give all the same device ids.")
-    own = {"script": Path(script).name, **dataclasses.asdict(args)}
-    own |= dict.fromkeys(["process_id", "coordinator", "slurm", "join_timeout", "run_dir"])
+    own = {"script": Path(script).name, **saved_form(args)}
+    own |= dict.fromkeys(["process_id", "coordinator", "slurm", "join_timeout", "run_dir", "given"])
     first, *others = gather(own | {"resume": bool(args.resume)})  # only process 0 opens the folder
     for number, other in enumerate(others, 1):
         for name, value in first.items():

@@ -24,7 +24,8 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     If they name a saved run, its flags fill in for those that were not given, and its checkpoint comes too.
     """
     args = flags.checked(args)
-    given = given_flags(args, type(args)(), args.typed)
+    given = given_flags(args, type(args)(), args.given)
+    args.given = tuple(sorted(flags.names_in(args, given)))
     args.exp_name = args.exp_name or Path(script).stem
     require_one_mode(args)
 
@@ -80,15 +81,15 @@ def require_devices(chosen: tuple[int, ...]) -> None:
         require(0 <= i < count, f"there is no device {i}: {cure}.")
 
 
-def given_flags(args: Any, unset: Any, typed: dict[str, Any]) -> dict[str, Any]:
+def given_flags(args: Any, unset: Any, typed: tuple[str, ...], prefix: str = "") -> dict[str, Any]:
     """Those on the command line, or set in Python to other than their defaults."""
     given = {}
     for flag in dataclasses.fields(args):
         value = getattr(args, flag.name)
         default = getattr(unset, flag.name)
         if dataclasses.is_dataclass(value):
-            given[flag.name] = given_flags(value, default, typed.get(flag.name, {}))
-        elif flag.init and (flag.name in typed or value != default):
+            given[flag.name] = given_flags(value, default, typed, f"{prefix}{flag.name}.")
+        elif flag.init and flag.name != "given" and (prefix + flag.name in typed or value != default):
             given[flag.name] = value
     return given
 
@@ -98,12 +99,13 @@ def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, C
 
     def read() -> tuple[dict[str, Any], dict[str, Any] | None]:
         merged, saved = with_saved_run(args, given, script)
-        return dataclasses.asdict(merged), saved.meta if saved else None
+        return flags.saved_form(merged), saved.meta if saved else None
 
     merged, meta = jobs.from_leader(read)
     if not merged["resume"]:
         return args, None
     own = {name: getattr(args, name) for name in flags.LAUNCH & merged.keys()} | {"resume": merged["resume"]}
+    own |= {name: merged[name] | getattr(args, name) for name in flags.OPTIONS}  # with their objects
     args = dataclasses.replace(checkpoints.args_from(type(args), merged), **own)
     return args, Checkpoint(meta, {}) if meta else None
 
@@ -136,7 +138,18 @@ def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args
         else checkpoints.to_resume(folder)
     )
     launch = {name: value for name, value in vars(args).items() if name in flags.LAUNCH}
-    merged = flags.overlay(old, given | launch | {"env_kwargs": old.env_kwargs | args.env_kwargs})
+    joined = {
+        "env_kwargs": old.env_kwargs | args.env_kwargs,
+        "given": tuple(sorted({*old.given, *args.given})),
+    }
+    merged = flags.overlay(old, given | launch | joined)
+    for name in flags.OPTIONS:
+        for key, value in getattr(merged, name).items():
+            require(
+                not (isinstance(value, str) and value.startswith(flags.NOT_SAVED)),
+                f"{key!r} in this run's {name} was an object, {value}; give it again, as in "
+                f"main(Args(..., {name}={{{key!r}: ...}})).",
+            )
     return (with_saved_network(merged, given, saved) if saved else merged), saved
 
 

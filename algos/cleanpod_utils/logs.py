@@ -1,12 +1,12 @@
 """Writes a run's scalars to TensorBoard, `metrics.csv` and W&B, and its progress to the terminal."""
 
 import contextlib
-import dataclasses
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -14,7 +14,17 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from . import history
 from .files import writing
-from .flags import RunArgs
+from .flags import RunArgs, saved_form
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    file = path.open("ab")
+    try:
+        yield file
+    finally:
+        with contextlib.suppress(OSError):  # each write has been flushed, or has told of its failure
+            file.close()
 
 
 class Logs:
@@ -25,18 +35,17 @@ class Logs:
     ) -> None:
         self.folder = folder
         self.began = began
-        flags = {
-            k: x if isinstance(x, int | float | str) else str(x) for k, x in dataclasses.asdict(args).items()
-        }
+        flags = {k: x if isinstance(x, int | float | str) else str(x) for k, x in saved_form(args).items()}
         with writing(folder):
-            # Unbuffered, so that a live run can be read, and a full disk fails the write itself.
-            self.table = stack.enter_context((folder / "metrics.csv").open("ab", buffering=0))
-            self.record = stack.enter_context(history.events_path(folder, began).open("ab", buffering=0))
+            self.table = stack.enter_context(appending(folder / "metrics.csv"))
+            self.record = stack.enter_context(appending(history.events_path(folder, began)))
             if not self.table.tell():
                 self.table.write(history.HEADER)
             self.events = RecordWriter(self.record)
             self.events.write(Event(wall_time=began, file_version="brain.Event:2").SerializeToString())
             self.events.write(Event(wall_time=began, summary=hparams_pb(flags)).SerializeToString())
+            self.record.flush()
+            self.table.flush()
         self.wandb = None
         if args.track:
             import wandb
@@ -60,7 +69,9 @@ class Logs:
         rows = [history.Row(step, seconds, tag.replace("\r", " "), x) for tag, x in scalars.items()]
         with writing(self.folder):
             self.events.write(history.as_event(rows, self.began))
+            self.record.flush()
             self.table.write(history.as_csv(rows))
+            self.table.flush()
         if self.wandb:
             self.wandb.log({"global_step": step, **scalars})
 

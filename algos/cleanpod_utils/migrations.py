@@ -16,13 +16,26 @@ from .arrays import named_leaves
 from .envs.spaces import Obs, Spaces
 
 Arrays = dict[str, np.ndarray]
+AS_BEFORE = {  # for flags that came later, the values that do what was done without them
+    "obs_layout": "format-1",
+    "preset": "textbook",
+    "frame_stack": 1,
+    "cross_q": False,
+    "motion_gain": 0.0,
+    "norm_obs": False,
+    "magnify_rare": True,
+    "backup_entropy": True,
+    "min_q": True,
+    "huber": False,
+    "hold_noise": 1,
+    "keep_normalisers": True,
+}
 STRIDES = {"Conv_0": 4, "Conv_1": 2}
 
 
 def upgrade_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """A run from before a flag keeps its network and its reading of its env. Teams always had masks."""
-    reading = {"obs_layout": "format-1", "action_mask": "team_reward" in flags}
-    return reading | {"cross_q": False, "motion_gain": 0.0} | flags
+    """A run from before a flag goes on as it was. Teams always had masks."""
+    return AS_BEFORE | {"action_mask": "team_reward" in flags} | flags
 
 
 def upgrade(meta: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:

@@ -24,8 +24,9 @@ from .arrays import is_finite, not_finite, require_finite
 from .checkpoints import State
 from .envs.host import Episode, HostEnv
 from .errors import SaveError, require, warn
-from .evaluation import Result, evaluate, means_of, totals_of
-from .flags import HostArgs, RunArgs
+from .evaluation import Result, early_stop, evaluate, means_of, totals_of
+from .flags import OPTIONS, HostArgs, RunArgs, is_plain, saved_form
+from .launch import safe_to_import
 from .policy import Player
 from .stops import Signals, Stopped
 
@@ -80,10 +81,8 @@ class Run(Generic[State]):
         """Or "", if training goes on."""
         args = self.args
         scores = [score for _, score in self.evaluations]
-        if scores and args.target_return is not None and scores[-1] >= args.target_return:
-            return f"stopped early at step {self.step:,}: reached --target-return {args.target_return:g}"
-        if scores and args.patience and len(scores) - 1 - scores.index(max(scores)) >= args.patience:
-            return f"stopped early at step {self.step:,}: no new best within --patience {args.patience}"
+        if reason := early_stop(scores, args.target_return, args.patience):
+            return f"stopped early at step {self.step:,}: {reason}"
         if self.step >= args.total_timesteps:
             return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
         return ""
@@ -264,7 +263,7 @@ class Run(Generic[State]):
                 "step": self.step,
                 "seconds": time.time() - self.began,
                 "evaluations": self.evaluations,
-                "args": dataclasses.asdict(self.args),
+                "args": saved_form(self.args),
                 "spaces": dataclasses.asdict(self.spaces),
             }
             checkpoints.save(self.dir, self.state, meta)
@@ -316,4 +315,9 @@ class Run(Generic[State]):
             os._exit(128 + self.signals.number)
 
     def how_to_go_on(self) -> str:
-        return f"stopped at step {self.step:,}; go on with --resume {shlex.quote(str(self.dir))}"
+        words = ["--resume", str(self.dir)]
+        if not safe_to_import(self.args.env_id, self.dir):
+            words += ["--env-id", self.args.env_id]
+        line = f"stopped at step {self.step:,}; go on with {shlex.join(words)}"
+        objects = [name for name in OPTIONS if not is_plain(getattr(self.args, name))]
+        return f"{line}, from Python, with the same {' and '.join(objects)}" if objects else line

@@ -51,7 +51,26 @@ def leaves(part: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from leaves(child)
 
 
-def describe(space: Any, factored: bool, mask_size: int = 0) -> dict[str, Any]:
+def is_of_combinations(mask: Any, sizes: list[int], strict: bool) -> bool:
+    """Whether a mask has a flag for each combination of these choices, and not one for each option."""
+    if mask is None or len(sizes) == 1:
+        return False
+    is_split = isinstance(mask, dict) or isinstance(mask, tuple | list) and is_nested(mask[0], None)
+    if is_split:
+        return False
+    shape = np.shape(mask)
+    of_combinations = math.prod(shape) == math.prod(sizes)
+    of_options = shape in ((sum(sizes),), (len(sizes), max(sizes)))
+    require(
+        not (strict and of_combinations and of_options),
+        f"an action mask of the shape {shape} has two readings for choices of {sizes}: a flag for each "
+        "option, or for each combination. Give a tuple with an array for each choice, or make the action "
+        "one Discrete.",
+    )
+    return of_combinations and math.prod(sizes) != sum(sizes)
+
+
+def describe(space: Any, factored: bool, mask: Any, strict: bool) -> dict[str, Any]:
     """`Spaces.action`. Discrete parts are one "joint" choice, unless the script takes them `factored`."""
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
@@ -64,7 +83,7 @@ def describe(space: Any, factored: bool, mask_size: int = 0) -> dict[str, Any]:
     if not parts or not all("sizes" in part for part in parts):
         raise unsupported(space)
     sizes = [size for part in parts for size in part["sizes"]]
-    joint = not factored or mask_size == math.prod(sizes) != sum(sizes)  # a mask may be of combinations
+    joint = is_of_combinations(mask, sizes, strict) or not factored
     count = math.prod(sizes) if joint else len(sizes) * max(sizes)
     most = MOST_LOGITS if factored else MOST_COMBINATIONS
     cure = "narrow it" if factored else "use sebulba_ppo.py, or narrow it"
@@ -97,6 +116,15 @@ def by_row(actions: Any, count: int) -> list[Any]:
     return actions.tolist() if actions.dtype == np.int64 else [actions[row, ...] for row in range(count)]
 
 
+def require_flags(mask: Any) -> None:
+    odd = np.asarray(mask)[(mask != 0) & (mask != 1)]
+    require(
+        not odd.size,
+        f"the action mask has values such as {odd.ravel()[:1]}, so it is unclear what is legal; give 1 or "
+        "True for a legal action, and else 0 or False. Of a mask that is added to logits, give mask == 0.",
+    )
+
+
 def is_nested(item: Any, batch: int | None) -> bool:
     """Whether the first item of a mask is a part's own mask, and not a flag or one env's row."""
     return isinstance(item, tuple | dict) or np.ndim(item) > (batch is not None)
@@ -109,7 +137,10 @@ def flat_mask(mask: Any, part: dict[str, Any], batch: int | None, xp: Any = np) 
     elif isinstance(mask, tuple | list) and is_nested(mask[0], batch):
         pairs = zip(mask, part.get("children") or [part] * len(mask))
     else:
-        return xp.asarray(mask).reshape(batch or 1, -1) != 0
+        flags = xp.asarray(mask).reshape(batch or 1, -1)
+        if xp is np and flags.dtype != bool:
+            require_flags(flags)
+        return flags != 0
     return xp.concatenate([flat_mask(piece, child, batch, xp) for piece, child in pairs], axis=1)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -10,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..errors import UsageError, no_exit_by_the_env, require
-from ..flags import HostArgs, require_range
+from ..flags import HostArgs, require_range, spelled
 from . import gym_envs, ids, observations, pool, teams, vector
 from .host import Episodes, HostEnv, own_dice
 from .spaces import MASK, Offer, Spaces
@@ -36,24 +37,29 @@ def find_env(
     """
     with ids.making(args.env_id):
         args = with_backend(args, atari)
+    take_over = not args.keep_normalisers
     adapter: Any
     if args.env_backend == "envpool":
         adapter, offer_of = pool.PoolEnvs, pool.offer_of
     elif vector.is_vector(args.env_id, args.env_kwargs):
-        adapter, offer_of = vector.VectorEnvs, vector.offer_of
+        with ids.making(args.env_id):
+            clips = vector.clips_rewards(args.env_id, args.env_kwargs)
+        adapter, offer_of = functools.partial(vector.VectorEnvs, clips=clips), vector.offer_of
     else:
-        adapter, offer_of = gym_envs.GymEnvs, gym_envs.offer_of
+        adapter, offer_of = functools.partial(gym_envs.GymEnvs, take_over=take_over), gym_envs.offer_of
 
     def read(offer: Offer) -> Spaces:
-        return Spaces.of(offer, args.obs_layout, args.frame_stack, args.action_mask is not False, factored)
+        return Spaces.of(
+            offer, args.obs_layout, args.frame_stack, args.action_mask is not False, factored, not saved
+        )
 
     def spaces_with(kwargs: dict[str, Any]) -> Spaces:
         with contextlib.ExitStack() as stack:
-            return read(offer_of(args.env_id, kwargs, stack))
+            return read(offer_of(args.env_id, kwargs, stack, take_over))
 
     with no_exit_by_the_env(), own_dice(0):
         with contextlib.ExitStack() as first:
-            offer = offer_of(args.env_id, args.env_kwargs, first)
+            offer = offer_of(args.env_id, args.env_kwargs, first, take_over)
             if not needs_two(args):
                 first.close()
             env = settle(args, adapter, read(offer), saved, spaces_with)
@@ -65,6 +71,9 @@ def find_env(
     if isinstance(offer.observation, gym.spaces.Dict) and args.obs_layout != observations.FIRST_RULES:
         for key in (key for key, space in offer.observation.items() if observations.is_text(space, [key])):
             print(f"observation[{key!r}] is text, and is left out")
+    if offer.normalisers:
+        print(f"normalising wrappers are taken off, for {' and '.join(map(spelled, offer.normalisers))}")
+    env = dataclasses.replace(env, normalisers=offer.normalisers)
     return dataclasses.replace(args, action_mask=bool(env.spaces.mask)), env
 
 
@@ -76,6 +85,9 @@ def find_team(args: Args, saved: Saved | None, centralized: bool) -> tuple[Args,
         env = settle(
             args, teams.TeamEnvs, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized)
         )
+        with env.for_a_try() as envs, env.for_a_try() if needs_two(args) else contextlib.nullcontext():
+            if spaces.masked or not spaces.has_masks:  # or the step may be illegal
+                envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
         require_rendering(args, env)
     return dataclasses.replace(args, action_mask=spaces.masked), env
 
@@ -121,8 +133,9 @@ def settle(
     )  # about 1 MB each
     if args.num_envs and not args.evaluate:
         require_range("num_envs", args.num_envs, 1, (10_000 if is_large else 100_000) * args.num_processes)
-    worker = WorkerEnvs if args.worker_processes else None
-    return HostEnv(adapter, args.env_id, args.env_kwargs, args.eval_env_kwargs, spaces, in_python, worker)
+    in_main = args.env_id.startswith("__main__:")  # which no other process can import
+    worker = WorkerEnvs if args.worker_processes and not in_main else None
+    return HostEnv(adapter, args.env_id, args.env_kwargs, args.eval_env_kwargs, spaces, (), in_python, worker)
 
 
 def needs_two(args: HostArgs) -> bool:
@@ -144,14 +157,16 @@ def try_another(args: HostArgs, env: HostEnv, offer: Offer) -> None:
                 "allows only one, train with --num-envs 1 --eval-episodes 0, and evaluate with --eval-envs 1."
             ) from None
         has_mask = offer.mask_source or MASK in getattr(offer.observation, "spaces", ())
-        if isinstance(envs, gym_envs.GymEnvs) and (
-            env.spaces.mask or not has_mask
-        ):  # or the step may be illegal
+        if has_mask and not env.spaces.mask:
+            return  # as a step may be illegal
+        if isinstance(envs, gym_envs.GymEnvs):
             is_late = MASK in envs.try_a_step(env.env_id) and not has_mask
             cure = (
                 "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
             )
             require(not is_late or args.action_mask is False, cure)
+        else:
+            envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
 
 
 def require_rendering(args: HostArgs, env: HostEnv) -> None:

@@ -9,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 
 from ..arrays import with_rows
-from ..errors import UsageError, require, warn
-from . import ids
+from ..errors import UsageError, require
+from . import ids, wrappers
 from .actions import by_row
-from .host import Episodes
+from .host import Episodes, as_number
 from .spaces import MASK, Obs, Offer, Spaces, Step
 
 OLD_API = (
@@ -20,6 +20,7 @@ OLD_API = (
     "(obs, reward, terminated, truncated, info), with a dict as info. gymnasium.utils.env_checker.check_env "
     "finds what is wrong, and shimmy wraps old envs."
 )
+RECORDERS = ("return_queue", "get_episode_rewards")  # attributes of wrappers that give info["episode"]
 
 
 def make_env(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -> gym.Env[Any, Any]:
@@ -28,33 +29,24 @@ def make_env(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -
     require(
         isinstance(env, gym.Env), f"{env_id} gave {type(env).__name__}, not a gymnasium.Env; it must {cure}."
     )
-    stack.callback(env.close)
+    ids.own(env_id, env, stack)
     return env
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -> Offer:
+def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
     with ids.making(env_id):
         env = make_env(env_id, kwargs, stack)
     try:
         inspect.signature(env.unwrapped.reset).bind(seed=0)
     except TypeError:
         raise UsageError(f"the reset of {env_id} takes no 'seed'. {OLD_API}") from None
-    warn_of_normalisers(env)
+    normalisers = wrappers.normalisers_of(env) if take_over else ()
+    env = wrappers.without_normalisers(env) if take_over else env
     _, info = env.reset(seed=0)
-    offer = Offer(env.observation_space, env.action_space)
+    offer = Offer(env.observation_space, env.action_space, normalisers=normalisers)
     if env.has_wrapper_attr("action_masks"):
         return offer._replace(mask_source="action_masks()", mask=action_masks(env))
     return offer._replace(mask_source="info", mask=info[MASK]) if MASK in (info or {}) else offer
-
-
-def warn_of_normalisers(env: Any) -> None:
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        if getattr(env, "update_running_mean", False):
-            warn(
-                f"{type(env).__name__} keeps statistics that no checkpoint holds and that start "
-                "anew in each evaluation, so scores will be wrong. Drop it; see the --norm flags in --help."
-            )
-        env = env.env
 
 
 def action_masks(env: gym.Env[Any, Any]) -> Any:
@@ -65,6 +57,18 @@ def final_mask(spaces: Spaces, mask: Any) -> np.ndarray:
     """Of an observation that ends its episode, where an env may give no mask, or one that allows nothing."""
     flags = spaces.all_legal if mask is None else spaces.flags(mask)
     return flags if flags.any(-1).all() else spaces.all_legal
+
+
+def lost_a_life(before: Any, final: dict[str, Any], after: Any, is_recorded: bool) -> bool:
+    """Whether a game goes on after a termination, as under an EpisodicLife wrapper.
+
+    By the `info` of the step before, of the one that ended and of the reset.
+    """
+    if "episode" in final:  # a recorder gives that only when the game is over
+        return False
+    if is_recorded:
+        return final.get("lives", 0) > 0
+    return 0 < (after or {}).get("lives", 0) == (before or {}).get("lives", 0) - 1
 
 
 def end_episode(episodes: Episodes, env: int, info: dict[str, Any]) -> None:
@@ -83,12 +87,15 @@ class GymEnvs:
         seeds: Sequence[int],
         episodes: Episodes,
         stack: contextlib.ExitStack,
+        take_over: bool = False,  # the work of normalising wrappers
     ) -> None:
         self.envs = [make_env(env_id, kwargs, stack) for _ in seeds]
+        if take_over:
+            self.envs = [wrappers.without_normalisers(env) for env in self.envs]
         self.spaces = spaces
         self.episodes = episodes
         self.fps = self.envs[0].metadata.get("render_fps") or 30
-        self.is_recorded = any(map(self.envs[0].has_wrapper_attr, ("return_queue", "get_episode_rewards")))
+        self.is_recorded = any(map(self.envs[0].has_wrapper_attr, RECORDERS))
         self.latest: list[Any] = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds)]  # (raw, info)
         self.obs = self.observe(range(len(seeds)))
 
@@ -107,16 +114,16 @@ class GymEnvs:
         reward = np.zeros(count)
         terminated = np.zeros(count, bool)
         truncated = np.zeros(count, bool)
-        ended = []
+        ended = {}  # their `info` before this step
         for env, action in enumerate(by_row(self.spaces.env_actions(actions), count)):
             if self.episodes.playing[env]:
                 raw, earned, is_over, is_cut, info = self.envs[env].step(action)
-                reward[env] = earned if isinstance(earned, float) else np.asarray(earned).item()
-                self.latest[env] = raw, info
+                reward[env] = earned if isinstance(earned, float) else as_number(earned)
                 if is_over or is_cut:
                     terminated[env] = is_over
                     truncated[env] = is_cut
-                    ended.append(env)
+                    ended[env] = self.latest[env][1]
+                self.latest[env] = raw, info
         self.episodes.add(reward)
         if ended:
             final_obs = self.restart(ended, terminated)
@@ -124,23 +131,19 @@ class GymEnvs:
             self.obs = final_obs = self.observe(range(count))
         return Step(self.obs, final_obs, reward.astype(np.float32), terminated, truncated)
 
-    def restart(self, ended: list[int], terminated: np.ndarray) -> Obs:
+    def restart(self, ended: dict[int, Any], terminated: np.ndarray) -> Obs:
         """Resets these envs, and returns what all had seen before that."""
         masks = []
         for env in range(len(self.envs)) if self.spaces.mask else ():
             mask = None if terminated[env] else self.mask_of(env)
             masks.append(final_mask(self.spaces, mask) if env in ended else self.spaces.legal(mask))
         final_obs = self.spaces.observe_each([raw for raw, _ in self.latest], masks, terminated)
-        for env in ended:
-            _, info = self.latest[env]
-            # Under an EpisodicLife wrapper, the recorder inside it gives a score only when the game is over.
-            lost_a_life = (
-                terminated[env] and self.is_recorded and "episode" not in info and info.get("lives", 0) > 0
-            )
-            if not lost_a_life:
-                end_episode(self.episodes, env, info)
+        for env, before in ended.items():
+            _, final = self.latest[env]
             self.latest[env] = self.envs[env].reset()
-        self.obs = with_rows(final_obs, ended, self.observe(ended))
+            if not (terminated[env] and lost_a_life(before, final, self.latest[env][1], self.is_recorded)):
+                end_episode(self.episodes, env, final)
+        self.obs = with_rows(final_obs, list(ended), self.observe(list(ended)))
         return final_obs
 
     def render(self) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..arrays import where
+from ..errors import require
 from . import ids
 from .spaces import Obs, Step
 
@@ -24,6 +25,14 @@ GLOBAL_DICE = threading.RLock()
 def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
     """A hash, so that no two runs, envs or restarts share a stream, as they do with seed + index."""
     return int(np.random.SeedSequence([seed, index, start, *purpose.encode()]).generate_state(1)[0] >> 1)
+
+
+def as_number(reward: Any) -> float:
+    require(
+        np.size(reward) == 1,
+        f"the env gave the reward {reward}; make it one number, with a wrapper that weighs its parts.",
+    )
+    return float(np.asarray(reward).item())
 
 
 def seed_global_generators(seed: int) -> None:
@@ -124,6 +133,7 @@ class HostEnv:
     kwargs: dict[str, Any]
     eval_kwargs: dict[str, Any]  # those that differ in evaluation
     spaces: Any  # `Spaces`, or of a team `TeamSpaces`
+    normalisers: tuple[str, ...] = ()  # flags that must do the work of wrappers that were taken off
     in_python: bool = True  # so it may draw from the global generators
     worker: Callable[["HostEnv", Sequence[int], contextlib.ExitStack], Envs] | None = None
 

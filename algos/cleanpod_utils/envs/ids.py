@@ -5,6 +5,7 @@ import difflib
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ import gymnasium as gym
 from ..errors import UsageError, require
 
 ENV_PACKAGES = {"lbforaging", "rware", "pettingzoo", "mpe2"}  # on PyPI under the names of their modules
+OPEN: set[int] = set()  # the identities of the envs that are in use
 
 
 def import_envpool() -> Any:
@@ -50,13 +52,18 @@ def can_run(backend: str, env_id: str) -> bool:
     return ":" in env_id or env_id in gym.registry
 
 
-def unknown_env(env_id: str, known: Iterable[str]) -> UsageError:
+def unknown_env(
+    env_id: str, known: Iterable[str], cure: str = "For an env of your own, write module:name."
+) -> UsageError:
     def stem(name: str) -> str:  # ALE/Pong-v5, PongNoFrameskip-v4 and pong are all the same game
         return re.sub(r"^ale/|noframeskip|deterministic|-ram|-v\d+$|[\W_]", "", name.lower())
 
-    by_stem = {stem(name): name for name in sorted(known)}
+    by_stem = {
+        stem(name): name for name in sorted(known, key=lambda x: (x not in gym.registry, x))
+    }  # envpool's win
     near = [by_stem[s] for s in difflib.get_close_matches(stem(env_id), by_stem, 3, 0.7)]
-    cure = f"Did you mean {' or '.join(near)}?" if near else "For an env of your own, write module:name."
+    if near:
+        cure = f"Did you mean {' or '.join(near)}?"
     return UsageError(f"unknown --env-id {env_id!r}. {cure}")
 
 
@@ -68,8 +75,17 @@ def import_user_module(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
-        if (package := (error.name or "").split(".")[0]) in ENV_PACKAGES:
-            cure = f"Install it with: pip install {package}"
+        parent, _, child = (error.name or "").rpartition(".")
+        if error.name in ENV_PACKAGES and isinstance(error, ModuleNotFoundError):
+            cure = f"Install it with: pip install {error.name}"
+        elif parent in sys.modules and name.startswith(error.name or ""):
+            known = [
+                module.name for module in pkgutil.iter_modules(getattr(sys.modules[parent], "__path__", []))
+            ]
+            near = difflib.get_close_matches(child, known, 3, 0.5)
+            cure = f"{parent} is installed, but has no {child}." + (
+                f" Did you mean {' or '.join(near)}?" if near else ""
+            )
         raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
 
 
@@ -84,7 +100,13 @@ def require_known(env_id: str, others: Iterable[str] = ()) -> None:
     module, _, name = env_id.rpartition(":")
     if not user_function(env_id) and name not in gym.registry:
         own = [name for name in dir(sys.modules[module]) if name[0] != "_"] if module else []
-        raise unknown_env(name, [*others, *gym.registry, *own])
+        if module:
+            raise unknown_env(
+                name,
+                [*others, *gym.registry, *own],
+                f"{module} has no such function, and registers no such id.",
+            )
+        raise unknown_env(name, [*others, *gym.registry])
 
 
 def rendering_options(env_id: str) -> dict[str, Any]:
@@ -101,6 +123,19 @@ def make_env(env_id: str, kwargs: dict[str, Any], **make_options: Any) -> Any:
     require_known(env_id)
     function = user_function(env_id)
     return function(**kwargs) if function else gym.make(env_id.rpartition(":")[2], **make_options, **kwargs)
+
+
+def own(env_id: str, env: Any, stack: contextlib.ExitStack) -> None:
+    """Has `stack` close an env. Refuses one that is in use: the envs of a batch would step one another."""
+    bare = getattr(env, "unwrapped", env)
+    inside = bare.envs if isinstance(bare, gym.vector.SyncVectorEnv) else []
+    for one in [bare, *(x.unwrapped for x in inside)]:
+        require(
+            id(one) not in OPEN, f"{env_id} gave the same env twice; it must make a new one at each call."
+        )
+        OPEN.add(id(one))
+        stack.callback(OPEN.discard, id(one))
+    stack.callback(env.close)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..flags import Args
 from . import ids
 from .find import Saved
 from .jax_suites import SUITES, Gymnax, Simulator
-from .spaces import Obs, Offer, Spaces, Step
+from .spaces import MASK, Obs, Offer, Spaces, Step
 
 
 class JaxEnv:
@@ -59,6 +59,10 @@ class JaxEnv:
         """The next state, the step and the numbers in `info`. An ended episode is followed by `first`."""
         action = jax.tree.map(lambda x: x[0], self.spaces.env_actions(action[None], jnp))
         raw, state, reward, terminated, truncated, info = self.simulator.advance(key, state, action)
+        require(
+            jnp.size(reward) == 1,
+            f"the env gives rewards of the shape {jnp.shape(reward)}; make each one number.",
+        )
         obs = final_obs = self.observe(raw, state)
         if self.simulator.resets_itself:
             final_obs = self.observe(info["final_observation"], state)
@@ -90,7 +94,15 @@ def make_env(args: Args, kwargs: dict[str, Any], trained: Spaces | None) -> JaxE
         offer = offer._replace(
             mask_source="action_masks()", mask=jax.tree.map(lambda x: np.ones(x.shape), shapes)
         )
-    spaces = Spaces.of(offer, args.obs_layout, masked=args.action_mask is not False)
+    spaces = Spaces.of(offer, args.obs_layout, masked=args.action_mask is not False, strict=not trained)
+    if spaces.mask:  # compiled code cannot refuse a value, so the first mask stands for all
+
+        def first_mask(key: Array) -> Tree:
+            raw, state = simulator.start(key)
+            return raw[MASK] if spaces.mask == "observation" else simulator.masks(state)  # type: ignore[misc]
+
+        if any(x.dtype != bool for x in jax.tree.leaves(jax.eval_shape(first_mask, jax.random.PRNGKey(0)))):
+            spaces.flags(jax.device_get(jax.jit(first_mask)(jax.random.PRNGKey(0))))
     # An object among the options counts by its identity. So does the class: a notebook may define it anew.
     options = json.dumps(kwargs, default=lambda x: x.tolist() if hasattr(x, "tolist") else id(x))
     recipe = args.env_id, ids.user_function(args.env_id), options

@@ -18,6 +18,11 @@ from ..arrays import Array, Tree
 from ..errors import UsageError, require
 from . import ids
 
+SUPPORTED = (
+    "Anakin runs gymnax's envs, and those of playground/, craftax/ and jumanji/. For another library, "
+    "wrap its env in a subclass of gymnax's Environment, and give that as my_module:MyEnv."
+)
+
 
 class Outcome(NamedTuple):
     """Of one env's step, as its library gives it."""
@@ -60,13 +65,18 @@ class Gymnax(Simulator):
         from gymnax.environments import environment, spaces
 
         module, _, name = env_id.rpartition(":")
-        user = ids.import_user_module(module) if module else None  # which may also register an id
+        try:
+            user = ids.import_user_module(module) if module else None  # which may also register an id
+        except UsageError as error:
+            raise UsageError(f"{error} {SUPPORTED}") from None
         is_registered = name in gymnax.registered_envs
         cls: Any = type(gymnax.make(name)[0]) if is_registered else getattr(user, name, None)
         cure = "train envs on the host with sebulba_ppo.py"
         if not (hasattr(cls, "step_env") or inspect.isfunction(cls)):
-            require(not cls and not ids.is_host_env(name), f"{env_id} is not a gymnax env; {cure}.")
-            raise ids.unknown_env(name, [*gymnax.registered_envs, *(dir(user) if user else [])])
+            require(
+                not cls and not ids.is_host_env(name), f"{env_id} is not a gymnax env; {cure}. {SUPPORTED}"
+            )
+            raise ids.unknown_env(name, [*gymnax.registered_envs, *(dir(user) if user else [])], SUPPORTED)
 
         own = {key: value for key, value in kwargs.items() if key in inspect.signature(cls).parameters}
         made = gymnax.make(name, **own) if is_registered else cls(**own)

@@ -32,7 +32,7 @@ def make_pool(env_id: str, kwargs: dict[str, Any], seeds: Sequence[int]) -> Any:
     return ids.import_envpool().make(env_id, "gymnasium", num_envs=len(seeds), seed=list(seeds), **kwargs)
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -> Offer:
+def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
     with ids.making(env_id):
         pool = make_pool(env_id, kwargs, [0])
     return Offer(pool.observation_space, pool.action_space)

@@ -40,6 +40,7 @@ class Offer(NamedTuple):
     action: gym.Space[Any]
     mask_source: str = ""  # if it has an action mask outside its observation: "info" or "action_masks()"
     mask: Any = None  # an example of that
+    normalisers: tuple[str, ...] = ()  # our flags for the wrappers that were taken off it
 
 
 @dataclasses.dataclass
@@ -53,10 +54,19 @@ class Spaces:
 
     @classmethod
     def of(
-        cls, offer: Offer, layout: str = "auto", frames: int = 1, masked: bool = True, factored: bool = True
+        cls,
+        offer: Offer,
+        layout: str = "auto",
+        frames: int = 1,
+        masked: bool = True,
+        factored: bool = True,
+        strict: bool = True,
     ) -> Self:
-        """An action of several choices is one choice among their combinations, unless `factored`."""
-        observation, action, source, mask = offer
+        """An action of several choices is one choice among their combinations, unless `factored`.
+
+        If `strict`, a mask that has two readings is refused. A saved run has had its reading chosen.
+        """
+        observation, action, source, mask, _ = offer
         if masked and isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces:
             source, mask = "observation", observation[MASK].sample()
             if len(observation) > 1:
@@ -68,8 +78,7 @@ class Spaces:
             f"the images of {observation} differ in size; keep one size, with "
             "gymnasium.wrappers.FilterObservation or TransformObservation.",
         )
-        flags = sum(map(np.size, jax.tree.leaves(mask))) if masked else 0
-        described = actions.describe(action, factored, flags)
+        described = actions.describe(action, factored, mask if masked else None, strict)
         return cls(parts, described, source if masked and "n" in described else "", frames)
 
     def __post_init__(self) -> None:

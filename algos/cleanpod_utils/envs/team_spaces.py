@@ -154,6 +154,12 @@ class TeamSpaces:
                 mask[row] = own.flags(given)[0]
         return seen._replace(mask=mask)
 
+    def random_actions(self, obs: Obs, rng: np.random.Generator) -> np.ndarray:
+        """A legal one for each agent, as a network would give it."""
+        if not self.discrete:
+            return rng.uniform(-1, 1, obs.mask.shape)
+        return np.argmax(obs.mask + rng.random(obs.mask.shape), axis=-1).reshape(*obs.mask.shape[:2], -1)
+
     def env_actions(self, actions: np.ndarray) -> list[dict[Any, Any]]:
         """[B, N, ...] -> for each env, each agent's action."""
         columns = [by_row(column, len(actions)) for column in self.columns(actions)]

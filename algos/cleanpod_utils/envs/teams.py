@@ -13,7 +13,7 @@ from ..arrays import with_rows
 from ..errors import UsageError, require
 from ..flags import HostArgs
 from . import ids
-from .host import Episodes
+from .host import Episodes, as_number
 from .spaces import MASK, Offer, Spaces, Step
 from .team_spaces import TeamSpaces, View, split_info, with_masks
 
@@ -26,6 +26,7 @@ class TupleEnv:
         self.metadata = env.metadata
         self.render = env.render
         self.close = env.close
+        self.unwrapped = env.unwrapped
         self.observation_space = env.observation_space.__getitem__
         self.action_space = env.action_space.__getitem__
         self.possible_agents = list(range(len(env.action_space)))
@@ -159,7 +160,10 @@ class TeamEnvs:
         episodes: Episodes,
         stack: contextlib.ExitStack,
     ) -> None:
-        self.envs = [stack.enter_context(contextlib.closing(make_env(env_id, kwargs))) for _ in seeds]
+        self.envs = []
+        for _ in seeds:
+            self.envs.append(make_env(env_id, kwargs))
+            ids.own(env_id, self.envs[-1], stack)
         self.spaces = spaces
         self.episodes = episodes
         self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
@@ -184,7 +188,8 @@ class TeamEnvs:
                 acting = {agent: chosen[agent] for agent in env.agents}
                 obs, rewards, is_over, is_cut, infos = env.step(acting)
                 for n, agent in enumerate(self.spaces.agents):
-                    reward[row, n] = rewards.get(agent, 0)  # one that has left may still be paid
+                    earned = rewards.get(agent, 0.0)  # one that has left may still be paid
+                    reward[row, n] = earned if isinstance(earned, float | int) else as_number(earned)
                     if agent in acting:
                         terminated[row, n] = is_over[agent]
                         truncated[row, n] = is_cut[agent]

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import vector
 
-from ..errors import require
-from . import ids
-from .gym_envs import end_episode, final_mask, warn_of_normalisers
-from .host import Episodes
+from ..errors import UsageError, require
+from . import ids, wrappers
+from .gym_envs import RECORDERS, end_episode, final_mask, lost_a_life
+from .host import Episodes, as_number
 from .spaces import MASK, Obs, Offer, Spaces, Step
 
 OWN_CLASSES = vector.SyncVectorEnv, vector.AsyncVectorEnv
+UNCLIPPED = {"reward_clipping": False}
 
 
 def is_vector(env_id: str, kwargs: dict[str, Any]) -> bool:
@@ -28,13 +29,28 @@ def make_vector(env_id: str, kwargs: dict[str, Any], count: int, stack: contextl
     env = ids.make_env(env_id, kwargs | {"num_envs": count})
     fits = isinstance(env, vector.VectorEnv) and env.num_envs == count
     require(fits, f"{env_id} takes num_envs, so it must give a VectorEnv of that many envs.")
-    stack.callback(env.close)
+    ids.own(env_id, env, stack)
     require(  # others would ignore the mask of a reset, or keep a count that it upsets
         autoreset_mode(env) != vector.AutoresetMode.NEXT_STEP or type(env) in OWN_CLASSES,
         f"{env_id} resets an env in the step after its end, which would be stored as a real one; "
         'make it with autoreset_mode="SameStep", or as a SyncVectorEnv with no vector wrapper.',
     )
     return env
+
+
+def clips_rewards(env_id: str, kwargs: dict[str, Any]) -> bool:
+    """Whether it is ale-py's env with its clipping on. That tells no other score, so we clip in its place."""
+    with contextlib.ExitStack() as stack:
+        if type(make_vector(env_id, kwargs, 1, stack).unwrapped).__name__ != "AtariVectorEnv":
+            return False
+        try:
+            make_vector(env_id, kwargs | UNCLIPPED, 1, stack)
+        except TypeError:
+            cure = "have it take **options for AtariVectorEnv, and give no reward_clipping of its own"
+            raise UsageError(
+                f"{env_id} may clip its rewards, and so hide the game's score; {cure}."
+            ) from None
+    return bool(kwargs.get("reward_clipping", True))
 
 
 def autoreset_mode(env: vector.VectorEnv[Any, Any, Any]) -> vector.AutoresetMode:
@@ -46,10 +62,11 @@ def action_masks(env: Any) -> Any:
     return own.action_masks() if hasattr(own, "action_masks") else own.call("action_masks")
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -> Offer:
+def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
     with ids.making(env_id):
         env = make_vector(env_id, kwargs, 1, stack)
-    warn_of_normalisers(env)
+    if take_over:
+        wrappers.require_no_normaliser(env)
     _, info = env.reset(seed=0)
     offer = Offer(env.single_observation_space, env.single_action_space)
     bare = env.unwrapped
@@ -80,15 +97,20 @@ class VectorEnvs:
         seeds: Sequence[int],
         episodes: Episodes,
         stack: contextlib.ExitStack,
+        clips: bool = False,  # the rewards, in the place of ale-py
     ) -> None:
-        self.env = make_vector(env_id, kwargs, len(seeds), stack)
+        self.env = make_vector(env_id, kwargs | (UNCLIPPED if clips else {}), len(seeds), stack)
+        self.clips = clips
         self.spaces = spaces
         self.episodes = episodes
         self.fps = self.env.metadata.get("render_fps") or 30
         self.resets_itself = autoreset_mode(self.env) == vector.AutoresetMode.SAME_STEP
         takes_a_list = isinstance(self.env.unwrapped, OWN_CLASSES)
         raw, info = self.env.reset(seed=list(seeds) if takes_a_list else seeds[0] // 2)  # room to count on
-        self.obs = self.observe(self.rows(raw), [row_of(info, env) for env in range(len(seeds))])
+        self.infos = [row_of(info, env) for env in range(len(seeds))]
+        self.obs = self.observe(self.rows(raw), self.infos)
+        bare = self.env.unwrapped
+        self.is_recorded = takes_a_list and any(bare.call("has_wrapper_attr", name)[0] for name in RECORDERS)
 
     def rows(self, raw: Any) -> list[Any]:
         return list(vector.utils.iterate(self.env.observation_space, raw))
@@ -109,10 +131,14 @@ class VectorEnvs:
         truncated = np.array(truncated, bool)
         raws = self.rows(raw)
         infos = [row_of(info, env) for env in range(len(raws))]
+        if np.ndim(reward) != 1:
+            reward = [as_number(x) for x in reward]
         self.episodes.add(reward)
+        reward = np.clip(reward, -1, 1) if self.clips else reward
         if (terminated | truncated).any():
             final_obs = self.restart(raws, infos, terminated, terminated | truncated)
         else:
+            self.infos = infos
             self.obs = final_obs = self.observe(raws, infos)
         return Step(self.obs, final_obs, np.array(reward, np.float32), terminated, truncated)
 
@@ -129,7 +155,6 @@ class VectorEnvs:
                 )
                 finals[env] = infos[env]["final_obs"]
                 final_infos[env] = infos[env] | {MASK: None} | infos[env].get("final_info", {})
-            end_episode(self.episodes, env, final_infos[env])
 
         is_lost = self.resets_itself and self.spaces.mask == "action_masks()"  # it tells of the new episode
         masks = [
@@ -143,6 +168,13 @@ class VectorEnvs:
             raw, info = self.env.reset(options={"reset_mask": ended})  # which gives the `info` of only those
             raws = self.rows(raw)
             infos = [row_of(info, env) if ended[env] else own for env, own in enumerate(infos)]
+        for env in np.flatnonzero(ended).tolist():
+            if not (
+                terminated[env]
+                and lost_a_life(self.infos[env], final_infos[env], infos[env], self.is_recorded)
+            ):
+                end_episode(self.episodes, env, final_infos[env])
+        self.infos = infos
         self.obs = self.observe(raws, infos)
         return final_obs
 

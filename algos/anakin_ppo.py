@@ -859,8 +859,8 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require_memory("a rollout", observations + first_states, "--num-seeds, --num-envs or --num-steps")
 
 
-def main(args: Args) -> utils.Result:
-    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
+    args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args = split_devices(args)  # before JAX starts, which fixes the number of its devices
     args, env = utils.find_jax_env(args, saved)
     args = with_defaults(args, env)
@@ -873,7 +873,8 @@ def main(args: Args) -> utils.Result:
     check(args, env)
     agents = init_agents(utils.traced(args), env)
     args = replace(args, chunk_cycles=args.chunk_cycles or choose_chunk_cycles(args, agents))
-    with utils.Run(args, __file__, agents, env.spaces) as run:
+    learner = utils.warm_start(args, saved, agents.learner, "policy", "return_moments", seeds=args.num_seeds)
+    with utils.Run(args, __file__, agents._replace(learner=learner), env.spaces, on_evaluation) as run:
         train(args, env, run)
     return run.result()
 

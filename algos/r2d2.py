@@ -893,6 +893,8 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    if args.init_from:  # a trained policy fills the replay better than chance does
+        args = replace(args, epsilon_decay_steps=args.epsilon_decay_steps or 0)
     found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
 
@@ -957,8 +959,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes or --recurrent-size")
 
 
-def main(args: Args) -> utils.Result:
-    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
+    args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI, factored=False)
     utils.require(env.spaces.discrete, f"{args.env_id} has continuous actions; use sac.py for those.")
     args = with_defaults(args, env)
@@ -970,8 +972,9 @@ def main(args: Args) -> utils.Result:
     args = split_devices(args, args.batch_size)
     check(args, env)
     replay = Replay(args, env)
+    state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "target_params")
     with utils.Run(
-        args, __file__, first_state(args, env.spaces), env.spaces, replay.arrays(), args.save_replay
+        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay
     ) as run:
         if run.step and not run.finished and not replay.added[0]:
             run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")

@@ -587,6 +587,7 @@ class Actor(threading.Thread):
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
         self.holder = Holder(args.hold_noise, self.rngs)
         self.step = first_step  # of the whole run, at the start of the next rollout
+        self.random_steps = 0 if args.init_from else args.learning_starts
         self.policies = queue.SimpleQueue[Policy | None]()
         self.deliveries = queue.SimpleQueue[Delivery]()
         self.stopping = False
@@ -613,13 +614,13 @@ class Actor(threading.Thread):
         act_now = utils.bind(act, self.network, policy)
         rows = []
         noises = draw_noise(self.env.spaces, self.args.num_steps, self.rngs)
-        if self.step < self.args.learning_starts:
+        if self.step < self.random_steps:
             noises = self.holder.hold(noises)
         for t, noise in enumerate(noises):
             if self.stopping:
                 raise InterruptedError
             obs = envs.obs
-            if self.step + t * self.args.num_envs < self.args.learning_starts:
+            if self.step + t * self.args.num_envs < self.random_steps:
                 action = random_action(self.env.spaces, obs, noise)
             else:
                 action = np.asarray(act_now(obs, noise))
@@ -976,8 +977,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
-def main(args: Args) -> utils.Result:
-    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
+    args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args, env = utils.find_env(args, saved, ATARI, factored=False)
     args = with_defaults(args, env)
     if saved and args.evaluate:
@@ -987,8 +988,10 @@ def main(args: Args) -> utils.Result:
     args = split_devices(args, args.batch_size)
     check(args, env)
     replay = Replay(args, env)
+    learned = ["policy", "critics", "targets"] + ([] if "alpha" in args.given else ["log_alpha"])
+    state = utils.warm_start(args, saved, first_state(args, env.spaces), *learned)
     with utils.Run(
-        args, __file__, first_state(args, env.spaces), env.spaces, replay.arrays(), args.save_replay
+        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay
     ) as run:
         if run.step and not run.finished and not replay.added[0]:
             run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")

@@ -823,8 +823,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
-def main(args: Args) -> utils.Result:
-    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
+    args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args, env = utils.find_team(args, saved, args.centralized_critic)
     args = with_defaults(args, env)
     if saved and args.evaluate:
@@ -838,7 +838,8 @@ def main(args: Args) -> utils.Result:
     if args.num_actor_threads * len(args.actor_device_ids) == 1:
         env = replace(env, worker=None)
     check(args, env)
-    with utils.Run(args, __file__, first_state(args, env.spaces), env.spaces) as run:
+    state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "return_moments")
+    with utils.Run(args, __file__, state, env.spaces, on_evaluation) as run:
         with start_actors(args, env, run.step) as actors:
             train(args, env, actors, run)
     return run.result()

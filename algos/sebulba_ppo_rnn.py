@@ -915,8 +915,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes or --recurrent-size")
 
 
-def main(args: Args) -> utils.Result:
-    args, saved = utils.start(args, __file__)  # `saved` is the checkpoint to resume or evaluate, if any
+def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
+    args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI)
     args = with_defaults(args, env)
     if saved and args.evaluate:
@@ -925,7 +925,8 @@ def main(args: Args) -> utils.Result:
 
     args = split_devices(args, max(1, args.num_envs // args.num_minibatches))
     check(args, env)
-    with utils.Run(args, __file__, first_state(args, env.spaces), env.spaces) as run:
+    state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "return_moments")
+    with utils.Run(args, __file__, state, env.spaces, on_evaluation) as run:
         with start_actors(args, env, run.step) as actors:
             train(args, env, actors, run)
     return run.result()

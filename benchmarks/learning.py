@@ -71,6 +71,18 @@ def presets_suite() -> list[Experiment]:
     ]
 
 
+def warm_suite() -> list[Experiment]:
+    """It needs Gymnasium's Box2D. In a flag, {folder} is the suite's and {seed} the run's."""
+    lander = "--env-backend gymnasium --eval-episodes 50"
+    wind = f"""{lander} --env-kwargs '{{"enable_wind": true}}' --total-timesteps 2e5 --eval-every 2e4"""
+    source = "--init-from {folder}/LunarLander-v3__calm__{seed}"
+    return [
+        Experiment("sebulba_ppo", "LunarLander-v3", lander, name="calm"),
+        Experiment("sebulba_ppo", "LunarLander-v3", wind, name="wind_from_scratch"),
+        Experiment("sebulba_ppo", "LunarLander-v3", f"{wind} {source}", name="wind_from_calm"),
+    ]
+
+
 def memory_suite() -> list[Experiment]:
     recall = "--total-timesteps 2e5 --eval-episodes 100"
     return [
@@ -139,6 +151,7 @@ def full_suite() -> list[Experiment]:
 SUITES = {
     "small": small_suite(),
     "presets": presets_suite(),
+    "warm": warm_suite(),
     "memory": memory_suite(),
     "kinds": kinds_suite(),
     "jax": jax_suite(),
@@ -154,8 +167,12 @@ def commands(suite: list[Experiment], folder: Path, match: str = "") -> Iterator
                 run_dir = folder / f"{re.sub('[:/]', '_', env_id)}__{name or script}__{seed}"
                 own = ["--env-id", env_id, "--seed", str(seed), "--exp-name", name or script]
                 path = ROOT / "algos" / f"{script}.py"
+                own += [
+                    x.replace("{folder}", str(folder)).replace("{seed}", str(seed))
+                    for x in shlex.split(flags)
+                ]
                 if match in run_dir.name or match == script:
-                    yield [str(path), *own, *shlex.split(flags), "--run-dir", str(run_dir), "--auto-resume"]
+                    yield [str(path), *own, "--run-dir", str(run_dir), "--auto-resume"]
 
 
 def run_all(runs: list[list[str]], jobs: int = 1) -> int:
@@ -220,7 +237,7 @@ def main(
     """Runs a suite.
 
     Args:
-        suite: small (several hours on 2 cores), presets, memory, kinds, jax, gpu, or full (for a GPU)
+        suite: small (several hours on 2 cores), presets, warm, memory, kinds, jax, gpu, or full (for a GPU)
         match: only the runs of this script, or with this text in their <env>__<name>__<seed>
         jobs: runs at a time; on a CPU, one per core does the most
         runs: where the suite's folder goes

@@ -71,6 +71,8 @@ def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, 
         np.testing.assert_allclose(as_numbers(actions), as_numbers(run["actions"][which]), atol=1e-4)
     played = call(run["script"], f"--evaluate run --env-id {run['env_id']}")
     assert played.eval_returns == [pytest.approx(run["score"], rel=1e-3)]
+    warm = f"--env-id {run['env_id']} {run['flags']} --init-from run --target-return -1e9"
+    assert call(run["script"], warm).eval_returns == played.eval_returns
     assert contents("run") == before
 
     call(run["script"], f"--resume run --env-id {run['env_id']} --total-timesteps 640")

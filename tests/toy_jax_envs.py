@@ -37,7 +37,8 @@ class Toy(environment.Environment):
 
     def step_env(self, key, state, action, params):
         state = state.replace(time=state.time + 1)
-        return self.get_obs(state), state, *self.outcome(state, action), {"time": state.time}
+        info = {"time": state.time, "costs": {"holding": 2}}
+        return self.get_obs(state), state, *self.outcome(state, action), info
 
 
 class Doubled(Toy):

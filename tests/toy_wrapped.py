@@ -109,3 +109,16 @@ class Transposed(Cue):
 
     def show(self):
         return np.zeros((3, 36, 36), np.uint8)
+
+
+class Lessons(Cue):
+    """At level 1 the rule flips and the pay halves."""
+
+    def __init__(self, level=0):
+        self.level = level
+
+    def pay(self, action):
+        return 0.5**self.level * (action == self.cue ^ self.level)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"costs": {"holding": np.array(2), "name": "a"}}

@@ -55,8 +55,10 @@ def curves_of(rows: list[history.Row], tag: str) -> dict[str, Curve]:
 
 
 def stopped_early(settings: dict[str, Any], rows: list[history.Row]) -> bool:
+    """Formats 1 and 2 have no row that says so."""
     scores = [row.value for row in rows if row.tag == "eval/return"]
-    return bool(early_stop(scores, settings.get("target_return"), settings.get("patience")))
+    said = any(row.tag == history.STOPPED_EARLY and row.step == rows[-1].step for row in rows)
+    return said or bool(early_stop(scores, settings.get("target_return"), settings.get("patience")))
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -64,6 +66,28 @@ def read_object(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes()) | {}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a JSON object: {error}") from None
+
+
+def setting_of(settings: dict[str, Any]) -> dict[str, str]:
+    return {k: json.dumps(x, sort_keys=True) for k, x in settings.items() if k not in BOOKKEEPING}
+
+
+def lineage(folder: str | None, depth: int = 0) -> str:
+    """The same for the seeds of one setting that --init-from may name; their path, if they are gone."""
+    try:
+        settings = read_object(Path(folder or "", "args.json")) if folder and depth < 100 else {}
+        before = lineage(settings.pop("init_from", None), depth + 1) if settings else ""
+        return str((settings.get("env_id"), sorted(setting_of(settings).items()), before))
+    except (OSError, ValueError):
+        return str(folder)
+
+
+def name_sources_alike(runs: list[Run]) -> None:
+    """Seeds that each start from their own seed of an earlier setting are one setting too."""
+    names: dict[str, str] = {}
+    for run in runs:
+        if source := json.loads(run.flags.get("init_from", "null")):
+            run.flags["init_from"] = names.setdefault(lineage(source), run.flags["init_from"])
 
 
 def read_run(folder: Path, tag: str) -> Run:
@@ -84,7 +108,7 @@ def read_run(folder: Path, tag: str) -> Run:
         re.sub(rf"[\W_]*seed[\W_]?{settings.get('seed')}(?!\d)", "", str(settings.get("exp_name", "")))
         or script
     )
-    setting = {k: json.dumps(x, sort_keys=True) for k, x in settings.items() if k not in BOOKKEEPING}
+    setting = setting_of(settings)
     total = float(settings.get("total_timesteps") or 0)
     finished = rows[-1].step >= total or stopped_early(settings, rows)
     if not finished:
@@ -138,6 +162,8 @@ def label(run: Run, shown: set[str], runs: list[Run]) -> str:
     words = [f"{run.name} ({run.script})" if shared_name else run.name]
     for flag in sorted(shown & run.flags.keys()):
         value, spelled = json.loads(run.flags[flag]), flag.replace("_", "-")
+        if value is None and flag == "init_from":
+            continue
         if isinstance(value, bool):
             words.append(f"--{spelled}" if value else f"--no-{spelled}")
         else:
@@ -162,6 +188,7 @@ def read_groups(folders: list[Path], tag: str) -> Groups:
             runs.append(read_run(folder, tag))
         except (OSError, ValueError, KeyError, TypeError) as error:
             warn(f"left out {folder}: {f'args.json lacks {error}' if type(error) is KeyError else error}")
+    name_sources_alike(runs)
     shown = {
         (script, preset): flags_to_show([run for run in runs if run.script == script], preset)
         for script, preset in {(run.script, run.flags["preset"]) for run in runs}

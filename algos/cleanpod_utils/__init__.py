@@ -25,7 +25,8 @@ from .envs.team_spaces import TeamSpaces
 
 # The run folder.
 from .checkpoints import Checkpoint, load_checkpoint
-from .run import Run
+from .run import Hook, Run
+from .warm_start import warm_start
 
 # Playing. A script says how as a Player, which serves evaluation, `load_policy` and export.
 from .evaluation import Evaluation, Result, evaluate_saved, report

@@ -26,6 +26,7 @@ State = TypeVar("State")
 class Checkpoint(NamedTuple):
     meta: dict[str, Any]  # the format, step, seconds, evaluations, flags and spaces
     arrays: dict[str, np.ndarray]  # by their paths in the state
+    is_source: bool = False  # of another run, which --init-from names
 
     @property
     def step(self) -> int:
@@ -72,23 +73,24 @@ def best_first(evaluations: list[tuple[int, float]]) -> list[int]:
 
 
 def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:
-    """Keeps only the latest few and the best."""
+    """Keeps only the latest few, and the best on each task that the run has had."""
     arrays = jax.device_get(named_leaves(state))
     with replacing(folder / f"checkpoints/step_{meta['step']:012d}.npz") as file:
         np.savez(file, meta=to_json({"format": FORMAT, "arrays": sorted(arrays), **meta}), **arrays)
-    best = best_first(meta["evaluations"])[:1]
+    best = [best_first(task)[0] for task in (*meta["earlier_tasks"], meta["evaluations"]) if task]
     for old in sorted(folder.glob(f"checkpoints/step_{'[0-9]' * 12}.npz"))[:-KEPT]:
         if int(old.stem.removeprefix("step_")) not in best:
             old.unlink()
 
 
-def read_info(folder: Path, script: str | Path) -> dict[str, Any]:
-    """`run.json`, once it is clear that this script can open the folder."""
+def read_info(folder: Path, script: str | Path | None) -> dict[str, Any]:
+    """`run.json`, once it is clear that this script, if one is named, can open the folder."""
     info = read_json(folder / "run.json")
     is_known = info.get("format") in range(1, FORMAT + 1)
     require(is_known, f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.")
     owner = info.get("script")
-    require(owner == Path(script).stem, f"{folder} is a run of {owner}.py; open it with that script.")
+    cure = "open it with that script"
+    require(not script or owner == Path(script).stem, f"{folder} is a run of {owner}.py; {cure}.")
     return info
 
 
@@ -126,7 +128,7 @@ def to_resume(folder: Path, quiet: bool = False) -> Checkpoint | None:
     return first_intact(files.values(), to_train=True, quiet=quiet) if files else None
 
 
-def load_checkpoint(run_dir: str | Path, script: str, best: bool = False) -> Checkpoint:
+def load_checkpoint(run_dir: str | Path, script: str | None, best: bool = False) -> Checkpoint:
     """The newest checkpoint that loads, or the one with the best evaluation."""
     folder = Path(run_dir).expanduser()
     read_info(folder, script)

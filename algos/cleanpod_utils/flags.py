@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -47,10 +48,11 @@ class RunArgs:
     run_dir: str | None = None  # by default runs/<env>__<name>__<seed>__<time>
     resume: str | None = None  # go on with the run in this folder; flags given beside it win
     auto_resume: bool = False  # with --run-dir: start, or go on if the run exists
+    init_from: str | None = None  # start a new run from the networks and normalisers in this folder
     checkpoint_every: Steps = AUTO  # steps; also at the end, on a signal and at each best evaluation
 
     evaluate: str | None = None  # play the policy saved in this folder and train nothing
-    best: bool = False  # with --evaluate: the best policy instead of the latest
+    best: bool = False  # with --evaluate or --init-from: the best policy instead of the latest
     episodes_csv: str | None = None  # with --evaluate: write each episode's return to this file
     deterministic: bool = False  # evaluate with the most likely action, not a sample
     eval_episodes: Annotated[int, (0, 100_000)] = 10  # per evaluation; 0 turns it off
@@ -79,9 +81,7 @@ class HostArgs(RunArgs):
     """Of a script whose actor threads step envs on the host."""
 
     env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
-    keep_normalisers: bool = (
-        False  # leave Gymnasium's Normalize wrappers on, though scores are then not the env's
-    )
+    keep_normalisers: bool = False  # leave Gymnasium's Normalize wrappers on; scores are then not the env's
     frame_stack: Annotated[int, (1, 1000)] = 1  # the network sees this many of the latest observations
     policy_lag: Annotated[int, (0, 1)] = AUTO  # 0: actors and learner take turns; 1: they overlap
     num_actor_threads: Count = 1  # per actor device
@@ -98,11 +98,12 @@ NOT_SAVED = "<not saved: "
 PATHS = {"run_dir", "resume", "evaluate", "episodes_csv"}
 JOB = {"coordinator", "num_processes", "process_id", "slurm", "join_timeout"}
 LAYOUT = {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes"}
-LAUNCH = PATHS | JOB | LAYOUT | {"auto_resume", "best"}  # never restored from a folder
+LAUNCH = PATHS | JOB | LAYOUT | {"auto_resume"}  # never restored from a folder
+SOURCE = {"init_from", "best"}
 LOGGING = {"exp_name", "checkpoint_every", "eval_every", "capture_video", "track"}
 LOGGING |= {"wandb_project_name", "wandb_entity"}
 # These differ from run to run of a sweep. Compiled code that could read them would be compiled for each.
-NOT_COMPILED = (LAUNCH - LAYOUT) | LOGGING | {*OPTIONS, "target_return", "patience", "given"}
+NOT_COMPILED = (LAUNCH - LAYOUT) | SOURCE | LOGGING | {*OPTIONS, "target_return", "patience", "given"}
 
 
 def spelled(name: str) -> str:
@@ -174,7 +175,7 @@ def checked(args: Args, where: str = "") -> Args:
             for number in value if isinstance(value, tuple) else [value]:
                 if number is not None:
                     require_range(flag.name, number, *bounds)
-        setattr(args, flag.name, os.path.expanduser(value) if flag.name in PATHS else value)
+        setattr(args, flag.name, os.path.expanduser(value) if flag.name in {*PATHS, "init_from"} else value)
     return args
 
 
@@ -190,11 +191,12 @@ def is_plain(value: object) -> bool:
 def saved_form(args: RunArgs) -> dict[str, Any]:
     """The flags as a run saves them. Of an object among the env's options, only a mark is kept."""
 
+    def mark(x: object) -> str:
+        text = re.sub(r" at 0x\w+", "", str(x))  # which tells two DataFrames apart, but not two launches
+        return f"{NOT_SAVED}{type(x).__name__} {zlib.crc32(text.encode()):08x}>"
+
     def marked(options: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: x if is_plain(x) else f"{NOT_SAVED}{type(x).__name__} {zlib.crc32(str(x).encode()):08x}>"
-            for key, x in options.items()
-        }
+        return {key: x if is_plain(x) else mark(x) for key, x in options.items()}
 
     options: Any = {name: marked(getattr(args, name)) for name in OPTIONS}
     return dataclasses.asdict(dataclasses.replace(args, **options))

@@ -22,6 +22,7 @@ from .errors import warn
 from .files import replacing, write_file
 
 EVENTS = "events.out.tfevents.*.cleanpod"
+STOPPED_EARLY = "charts/stopped_early"  # the tag of the last row of a run that met its rule
 HEADER = b"step,seconds,tag,value\n"
 
 

@@ -10,18 +10,22 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from . import checkpoints, cpu, flags, jobs, migrations
+from . import checkpoints, cpu, flags, jobs, migrations, warm_start
 from .checkpoints import Checkpoint
 from .envs import host, ids
+from .envs.spaces import MASK
 from .errors import require
 from .files import read_json
 from .flags import Args, HostArgs, RunArgs, spelled
+
+INPUTS = {"frame_stack", "obs_layout", "norm_obs", "centralized_critic"}  # these shape what a network is fed
 
 
 def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     """Sets this process up, and returns a copy of `args`.
 
     If they name a saved run, its flags fill in for those that were not given, and its checkpoint comes too.
+    A run that has none of its own yet gets that of --init-from.
     """
     args = flags.checked(args)
     given = given_flags(args, type(args)(), args.given)
@@ -56,9 +60,13 @@ def require_one_mode(args: RunArgs) -> None:
     modes = [spelled(name) for name in ("resume", "evaluate", "auto_resume") if getattr(args, name)]
     require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
     require(args.run_dir or not args.auto_resume, "--auto-resume needs a fixed folder; add --run-dir DIR.")
-    require(args.evaluate or not args.best, "--best picks the policy to play; add --evaluate DIR.")
+    cure = "--best picks a saved policy; add --evaluate DIR or --init-from DIR."
+    require(args.evaluate or args.init_from or not args.best, cure)
     require(args.eval_episodes or not args.evaluate, "--evaluate needs --eval-episodes of at least 1.")
     if folder := args.resume or args.evaluate:
+        require(
+            not args.init_from, f"--init-from starts a new run, and {modes[0]} opens an old one; give one."
+        )
         require(
             Path(args.run_dir or folder) == Path(folder),
             f"{modes[0]} works in the run's own folder; drop --run-dir.",
@@ -95,27 +103,37 @@ def given_flags(args: Any, unset: Any, typed: tuple[str, ...], prefix: str = "")
 
 
 def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
-    """Only process 0 of a job can read the folder. The checkpoint's arrays come later, in `Run`."""
+    """Only process 0 of a job can read the folder. The others get the checkpoint's arrays later, in `Run`."""
+    arrays = {}
 
-    def read() -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def read() -> tuple[dict[str, Any], tuple[dict[str, Any], bool] | None]:
         merged, saved = with_saved_run(args, given, script)
-        return flags.saved_form(merged), saved.meta if saved else None
+        arrays.update(saved.arrays if saved and saved.is_source else {})
+        return flags.saved_form(merged), (saved.meta, saved.is_source) if saved else None
 
-    merged, meta = jobs.from_leader(read)
-    if not merged["resume"]:
+    merged, saved = jobs.from_leader(read)
+    if not merged["resume"] and not saved:
         return args, None
     own = {name: getattr(args, name) for name in flags.LAUNCH & merged.keys()} | {"resume": merged["resume"]}
     own |= {name: merged[name] | getattr(args, name) for name in flags.OPTIONS}  # with their objects
     args = dataclasses.replace(checkpoints.args_from(type(args), merged), **own)
-    return args, Checkpoint(meta, {}) if meta else None
+    return args, Checkpoint(saved[0], arrays, saved[1]) if saved else None
 
 
 def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
     if args.auto_resume and Path(args.run_dir or "", "args.json").exists():
         args = dataclasses.replace(args, resume=args.run_dir)
-    if not (named := args.resume or args.evaluate):
-        return args, None
-    folder = Path(named)
+    saved = None
+    if folder := args.resume or args.evaluate:
+        args, saved = with_saved_flags(args, given, script, Path(folder))
+    if args.init_from and not saved:
+        saved = warm_start.load_source(args)
+    return (with_saved_network(args, given, saved) if saved else args), saved
+
+
+def with_saved_flags(
+    args: Args, given: dict[str, Any], script: str, folder: Path
+) -> tuple[Args, Checkpoint | None]:
     checkpoints.read_info(folder, script)
     old = checkpoints.args_from(type(args), migrations.upgrade_flags(read_json(folder / "args.json")))
     old = flags.checked(old, f" in {folder / 'args.json'}")
@@ -129,13 +147,18 @@ def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args
         old = dataclasses.replace(old, env_backend="auto", env_kwargs={})  # they were for another library
     if args.evaluate:  # what the run did beside training is no part of playing its policy
         old = dataclasses.replace(
-            old, capture_video=False, eval_episodes=old.eval_episodes or args.eval_episodes
+            old, best=False, capture_video=False, eval_episodes=old.eval_episodes or args.eval_episodes
         )
 
     saved = (
         checkpoints.load_checkpoint(folder, script, args.best)
         if args.evaluate
         else checkpoints.to_resume(folder)
+    )
+    require(
+        not (saved and args.init_from)
+        or Path(args.init_from or "").resolve() == Path(old.init_from or "").resolve(),
+        f"{folder} holds a run that did not start from {args.init_from}; give another --run-dir.",
     )
     launch = {name: value for name, value in vars(args).items() if name in flags.LAUNCH}
     joined = {
@@ -150,7 +173,7 @@ def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args
                 f"{key!r} in this run's {name} was an object, {value}; give it again, as in "
                 f"main(Args(..., {name}={{{key!r}: ...}})).",
             )
-    return (with_saved_network(merged, given, saved) if saved else merged), saved
+    return merged, saved
 
 
 def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> Args:
@@ -159,6 +182,10 @@ def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> 
     networks = [x for x in members if isinstance(x, type) and issubclass(x, nn.Module)]
     names = {field.name for network in networks for field in dataclasses.fields(network)} - {"name", "parent"}
     trained = saved.args(type(args))
+    if saved.is_source:  # a run's own flags have come back already
+        names |= INPUTS | ({"norm_reward", "magnify_rare"} - given.keys())
+        if any(part["path"] == [MASK] for part in saved.meta["spaces"].get("parts", ())):
+            names.add("action_mask")  # which was an input like any other
     kept = {
         name: getattr(trained, name) for name in sorted(names & saved.meta["args"].keys() & vars(args).keys())
     }
@@ -166,7 +193,7 @@ def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> 
         require(
             name not in given or getattr(args, name) == value,
             f"{spelled(name)} would change the saved shape or meaning of the weights, which were trained "
-            f"with {value}; leave it out, or start a new run.",
+            f"with {value}; leave it out, or train from scratch.",
         )
     return dataclasses.replace(args, **kept)
 

@@ -51,7 +51,7 @@ def upgrade(meta: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Array
         if "actors/obs" in arrays:  # of Anakin's envs
             obs = unpack(arrays.pop("actors/obs"), Spaces(**meta["spaces"]))
             arrays |= {f"actors/obs/{name}": x for name, x in named_leaves(obs).items()}
-    return meta | {"args": upgrade_flags(meta["args"])}, arrays
+    return {"earlier_tasks": []} | meta | {"args": upgrade_flags(meta["args"])}, arrays
 
 
 def kernels(arrays: Arrays) -> list[tuple[str, np.ndarray]]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import json
 import math
 import os
 import shlex
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsFloat
@@ -19,18 +20,26 @@ from typing import Any, Generic, Self, SupportsFloat
 import numpy as np
 from jax.experimental import multihost_utils
 
-from . import advice, checkpoints, folders, jobs, logs, replay_file
+from . import advice, checkpoints, folders, history, jobs, logs, replay_file
 from .arrays import is_finite, not_finite, require_finite
 from .checkpoints import State
 from .envs.host import Episode, HostEnv
 from .errors import SaveError, require, warn
 from .evaluation import Result, early_stop, evaluate, means_of, totals_of
+from .files import to_json
 from .flags import OPTIONS, HostArgs, RunArgs, is_plain, saved_form
 from .launch import safe_to_import
 from .policy import Player
 from .stops import Signals, Stopped
 
 SIGPIPE = 13
+Hook = Callable[[int, dict[str, float]], object] | None  # (step, an evaluation's tags) -> whether to stop
+
+
+def task_of(args: RunArgs) -> Any:
+    """What decides whether two scores compare, as it comes back from JSON."""
+    saved = saved_form(args)
+    return json.loads(to_json([saved[name] for name in ("env_id", *OPTIONS)]))
 
 
 class Run(Generic[State]):
@@ -48,12 +57,18 @@ class Run(Generic[State]):
         script: str,
         state: State,
         spaces: Any,
+        on_evaluation: Hook = None,
         replay: dict[str, np.ndarray] | None = None,
         save_replay: bool = False,
     ) -> None:
         self.args = args
         self.script = Path(script)
         self.spaces = spaces
+        require(
+            args.eval_episodes or not on_evaluation, "on_evaluation needs evaluations; raise eval_episodes."
+        )
+        self.on_evaluation = on_evaluation
+        self.is_called_off = False  # by that
         self.replay = replay if args.num_processes == 1 else None  # in a job, each has only a shard
         if save_replay and self.replay is None:
             warn("a job of several processes saves no replay; a resume refills it.")
@@ -62,7 +77,8 @@ class Run(Generic[State]):
 
         self.state = state  # after the last whole cycle
         self.step = 0
-        self.evaluations: list[tuple[int, float]] = []  # (step, mean return)
+        self.evaluations: list[tuple[int, float]] = []  # (step, mean return), on the present task
+        self.earlier_tasks: list[list[tuple[int, float]]] = []  # the same, before each resume on another
         self.saved = (0, 0)  # the step and the number of evaluations in the newest checkpoint
         self.began = time.time()  # less the seconds of earlier launches
 
@@ -80,12 +96,17 @@ class Run(Generic[State]):
     def why_finished(self) -> str:
         """Or "", if training goes on."""
         args = self.args
-        scores = [score for _, score in self.evaluations]
-        if reason := early_stop(scores, args.target_return, args.patience):
+        if reason := self.why_early():
             return f"stopped early at step {self.step:,}: {reason}"
         if self.step >= args.total_timesteps:
             return f"finished at step {self.step:,} of --total-timesteps {args.total_timesteps:,}"
         return ""
+
+    def why_early(self) -> str:
+        if self.is_called_off:
+            return "on_evaluation said so"
+        scores = [score for _, score in self.evaluations]
+        return early_stop(scores, self.args.target_return, self.args.patience)
 
     @property
     def evaluation_due(self) -> bool:
@@ -119,6 +140,12 @@ class Run(Generic[State]):
         if scores["eval/cut_off"]:
             self.say(f"{scores['eval/cut_off']:g} episodes cut off by --eval-max-steps")
         self.save_if_due()
+        answer = self.on_evaluation and self.on_evaluation(
+            self.step, {k: float(x) for k, x in scores.items()}
+        )
+        self.is_called_off = any(jobs.gather(bool(answer)))
+        if self.why_early():
+            self.log(self.step, {history.STOPPED_EARLY: 1})
 
     def end_cycle(
         self, state: State, steps: int, scalars: Mapping[str, SupportsFloat], episodes: Sequence[Episode] = ()
@@ -165,7 +192,8 @@ class Run(Generic[State]):
             pass
 
     def result(self) -> Result:
-        return Result(self.dir, self.step, [score for _, score in self.evaluations])
+        scores = [score for task in (*self.earlier_tasks, self.evaluations) for _, score in task]
+        return Result(self.dir, self.step, scores)
 
     # ------------------------------------------------------------------------------------------ Opening
 
@@ -205,8 +233,14 @@ class Run(Generic[State]):
             self.state = checkpoint.restore(self.state)
             self.step = checkpoint.step
             self.evaluations = checkpoint.meta["evaluations"]
+            self.earlier_tasks = checkpoint.meta["earlier_tasks"]
             self.saved = self.step, len(self.evaluations)
             self.began -= checkpoint.meta["seconds"]
+            if self.evaluations and task_of(checkpoint.args(RunArgs)) != task_of(self.args):
+                self.say("the task has changed: the best score and the patience count from here")
+                self.earlier_tasks.append(self.evaluations)
+                self.evaluations = []
+                self.saved = self.step, -1
         else:
             cure = "copy its checkpoints/ too, or start a new run in another folder"
             require(
@@ -224,7 +258,8 @@ class Run(Generic[State]):
             and replay_file.load_replay(path, self.replay, self.spaces)
         ):
             self.say(f"replay restored from {path}")
-        folders.take_back(self.dir, self.args, self.step, self.step in dict(self.evaluations), self.began)
+        was_evaluated = any(self.step in dict(task) for task in (*self.earlier_tasks, self.evaluations))
+        folders.take_back(self.dir, self.args, self.step, was_evaluated, self.began)
         self.say(f"resuming at step {self.step:,}" if checkpoint else "no checkpoint yet: starting again")
         return info
 
@@ -263,6 +298,7 @@ class Run(Generic[State]):
                 "step": self.step,
                 "seconds": time.time() - self.began,
                 "evaluations": self.evaluations,
+                "earlier_tasks": self.earlier_tasks,
                 "args": saved_form(self.args),
                 "spaces": dataclasses.asdict(self.spaces),
             }

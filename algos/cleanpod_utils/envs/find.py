@@ -18,6 +18,7 @@ from .spaces import MASK, Offer, Spaces
 from .workers import WorkerEnvs
 
 Args = TypeVar("Args", bound=HostArgs)
+OTHER_KIND = "a team and a single agent cannot share a network; give --init-from a run of this script."
 
 
 class Saved(Protocol):
@@ -119,6 +120,7 @@ def settle(
 ) -> HostEnv:
     """`spaces_with` gives the env's spaces under other options."""
     if saved:
+        require(type(spaces) is type(saved.spaces), OTHER_KIND)
         spaces = spaces.as_trained(saved.spaces)
     if args.eval_env_kwargs:
         other = spaces_with(args.env_kwargs | args.eval_env_kwargs)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,9 +14,7 @@ from ..errors import require
 from . import ids
 from .spaces import Obs, Step
 
-Episode = dict[
-    str, float
-]  # by their tags in the log: its return, its length and the numbers in its last `info`
+Episode = dict[str, float]  # by their tags in the log: return, length and the numbers in the last `info`
 
 # Held while envs that may draw from the global generators are set up, and all through an evaluation.
 GLOBAL_DICE = threading.RLock()
@@ -33,6 +31,19 @@ def as_number(reward: Any) -> float:
         f"the env gave the reward {reward}; make it one number, with a wrapper that weighs its parts.",
     )
     return float(np.asarray(reward).item())
+
+
+def numbers_in(info: Mapping[Any, Any], path: str = "env", leave_out: Sequence[str] = ()) -> dict[str, Any]:
+    """By their tags in the log. {"costs": {"holding": 1}} has env/costs/holding."""
+    numbers: dict[str, Any] = {}
+    for key, x in info.items():
+        if key in leave_out:
+            continue
+        if isinstance(x, Mapping):
+            numbers |= numbers_in(x, f"{path}/{key}")
+        elif isinstance(x, int | float) or getattr(x, "shape", None) == () and x.dtype.kind in "biuf":
+            numbers[f"{path}/{key}"] = x
+    return numbers
 
 
 def seed_global_generators(seed: int) -> None:
@@ -71,10 +82,8 @@ class Episodes:
         if self.playing[env]:
             episode = {"charts/episodic_return": self.returns[env].item()}
             episode["charts/episodic_length"] = self.lengths[env].item()
-            episode |= {
-                f"env/{key}": float(info[key]) for key, x in info.items() if np.isscalar(x) and np.isreal(x)
-            }
-            self.ended.append(episode)
+            numbers = numbers_in(info, leave_out=("episode", "final_obs", "final_info"))  # of wrappers
+            self.ended.append(episode | {tag: float(x) for tag, x in numbers.items()})
         self.returns[env] = self.lengths[env] = 0
         self.playing[env] &= not self.once
 

@@ -14,7 +14,8 @@ from ..errors import UsageError, require
 from ..files import to_json
 from ..flags import Args
 from . import ids
-from .find import Saved
+from .find import OTHER_KIND, Saved
+from .host import numbers_in
 from .jax_suites import SUITES, Gymnax, Simulator
 from .spaces import MASK, Obs, Offer, Spaces, Step
 
@@ -68,12 +69,8 @@ class JaxEnv:
             final_obs = self.observe(info["final_observation"], state)
         else:
             obs, state = optax.tree.where(jnp.logical_or(terminated, truncated), first, (obs, state))
-        numbers = {
-            f"env/{name}": jnp.float32(value)
-            for name, value in info.items()
-            if isinstance(value, jax.Array | int | float) and jnp.ndim(value) == 0
-            if name not in ("discount", "terminated", "truncated", "final_observation")
-        }
+        own = numbers_in(info, leave_out=("discount", "terminated", "truncated", "final_observation"))
+        numbers = {tag: jnp.float32(x) for tag, x in own.items()}
         step = Step(
             obs, final_obs, jnp.float32(reward).reshape(()), jnp.bool(terminated), jnp.bool(truncated)
         )
@@ -111,6 +108,7 @@ def make_env(args: Args, kwargs: dict[str, Any], trained: Spaces | None) -> JaxE
 
 def find_jax_env(args: Args, saved: Saved | None) -> tuple[Args, JaxEnv]:
     """The env, and a copy of `args` with what was found of it."""
+    require(not saved or isinstance(saved.spaces, Spaces), OTHER_KIND)
     env = make_env(args, args.env_kwargs, saved.spaces if saved else None)
     if args.eval_env_kwargs:
         env.for_evaluation = make_env(args, args.env_kwargs | args.eval_env_kwargs, env.spaces)

@@ -1,4 +1,4 @@
-"""Multi-agent PPO on the Sebulba architecture: `sebulba_ppo.py` with an agent axis, and one shared network.
+"""Multi-agent PPO on the Sebulba architecture: `sebulba_ppo.py` with an agent axis.
 
 IPPO: de Witt et al. 2020, arxiv.org/abs/2011.09533
 MAPPO, with --centralized-critic: Yu et al. 2021, arxiv.org/abs/2103.01955
@@ -12,7 +12,8 @@ learner take turns, and with 1 they overlap.
 
     python algos/sebulba_ippo.py --env-id Foraging-8x8-2p-1f-v3
     python algos/sebulba_ippo.py --env-id rware-tiny-2ag-v2 --centralized-critic
-    python algos/sebulba_ippo.py --env-id my_module:parallel_env
+    python algos/sebulba_ippo.py --env-id my_module:parallel_env --policy-per-agent
+    python algos/sebulba_ippo.py --env-id my_module:parallel_env --opponents hunter_0 hunter_1
     python algos/sebulba_ippo.py --resume runs/NAME
 """
 
@@ -45,7 +46,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
+class Args(utils.TeamArgs):  # which has the flags of the env, opponents, devices, run folder and evaluation
     env_id: str = "Foraging-8x8-2p-1f-v3"  # of lbforaging or rware, module:Name-v0 or module:parallel_env
     preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
 
@@ -67,7 +68,8 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
     magnify_rare: bool = False  # let that magnify inputs that are mostly zero
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
-    team_reward: bool = True  # each agent learns from the sum of all rewards, instead of its own
+    team_reward: bool = AUTO  # learn from the sum of all agents' rewards; by default in lbforaging and rware
+    policy_per_agent: bool = False  # each has its own networks, normalisers and optimiser, instead of sharing
     centralized_critic: bool = False  # MAPPO: the critic also sees the env's state(), or all observations
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the policy and of the critic
     relu: bool = True  # in those, instead of tanh
@@ -128,16 +130,17 @@ class Categorical(NamedTuple):
 class Gaussian(NamedTuple):
     mean: Array  # [B, A]; the env's bounds are at -1 and 1
     log_std: Array  # [A]
+    mask: Array  # [B, A]: the numbers that this agent's action has
 
     def sample(self, normal_noise: Array) -> Array:
         return self.mean + jnp.exp(self.log_std) * normal_noise
 
     def log_prob(self, action: Array) -> Array:
         z = (action - self.mean) * jnp.exp(-self.log_std)
-        return -(z**2 / 2 + self.log_std + math.log(2 * math.pi) / 2).sum(-1)
+        return -(z**2 / 2 + self.log_std + math.log(2 * math.pi) / 2).sum(-1, where=self.mask)
 
     def entropy(self) -> Array:
-        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum(-1)
+        return (self.mask * (self.log_std + math.log(2 * math.pi * math.e) / 2)).sum(-1)
 
 
 class Encoder(nn.Module):
@@ -172,6 +175,7 @@ class ActorCritic(nn.Module):
     own_channels: int  # of an image; the critic sees the others, if there are any
     hidden_sizes: tuple[int, ...]
     relu: bool
+    policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -185,7 +189,8 @@ class ActorCritic(nn.Module):
         features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
+            return Gaussian(head, log_std, obs.mask), value
         return Categorical(masked_logits(head, obs.mask)), value
 
 
@@ -207,6 +212,7 @@ def build_network(args: Args, spaces: utils.TeamSpaces) -> ActorCritic:
         spaces.own_channels,
         args.hidden_sizes,
         args.relu,
+        args.policy_per_agent,
     )
 
 
@@ -229,7 +235,7 @@ class Policy(NamedTuple):
 class Rollout(NamedTuple):
     """[T, B, N, ...]: T steps of N agents in each of B envs."""
 
-    obs: utils.Obs  # not yet prepared. Its mask allows nothing to an agent that is not in the episode
+    obs: utils.Obs  # not yet prepared. Its mask allows nothing to an opponent, or an agent that has left
     action: Array
     log_prob: Array  # under the policy that acted
     value: Array
@@ -275,7 +281,7 @@ def batch_moments(x: Array, obs: utils.Obs) -> Moments:
     """Over the first axis, and over all learner devices."""
     mean = lax.pmean(present_mean(x, obs), "learner")
     var = lax.pmean(present_mean((x - mean) ** 2, obs), "learner")
-    return Moments(mean, var, lax.psum(jnp.float32(is_present(obs).sum()), "learner"))
+    return Moments(mean, var, jnp.maximum(lax.psum(is_present(obs).sum(), "learner"), 1e-9))
 
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
@@ -373,11 +379,23 @@ class Acted(NamedTuple):
     action: Array
 
 
+def take(tree: utils.Tree, index: object) -> utils.Tree:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
     """[B, N, ...]"""
-    dist, value = network.apply(policy.params, prepare(merge_axes(obs), policy.obs_moments))
-    action = dist.sample(merge_axes(noise))
-    acted = Acted(value, dist.log_prob(action), action)
+
+    def act_in_rows(policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
+        dist, value = network.apply(policy.params, prepare(obs, policy.obs_moments))
+        action = dist.sample(noise)
+        return Acted(value, dist.log_prob(action), action)
+
+    if network.policy_per_agent:  # not by vmap, whose convolutions convert wrongly to ONNX
+        agents = range(noise.shape[1])
+        each = [act_in_rows(take(policy, n), *take((obs, noise), np.s_[:, n])) for n in agents]
+        return jax.tree.map(lambda *x: jnp.stack(x, axis=1), *each)
+    acted = act_in_rows(policy, merge_axes(obs), merge_axes(noise))
     return jax.tree.map(lambda x: x.reshape(*noise.shape[:2], *x.shape[1:]), acted)
 
 
@@ -414,6 +432,27 @@ def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
 def local_copy(policy: Policy, device: jax.Device) -> Policy:
     """From the learner, where each device has all of it, to one device."""
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
+
+
+def as_one_team(rollout: Rollout) -> Rollout:
+    """Each agent earns the sum of all rewards, until the last one's episode ends.
+
+    For one that has left, the mean value of those that stay stands in: they all foresee the same return.
+    """
+    left = rollout.terminated
+    ended = (left | rollout.truncated).all(-1, keepdims=True)
+    stayers = np.maximum((~left).sum(-1, keepdims=True, dtype=np.float32), 1)
+    stand_in = rollout.next_value.sum(-1, keepdims=True, where=~left) / stayers
+    value = rollout.value.copy()
+    value[1:] = np.where((left & ~ended)[:-1], stand_in[:-1], value[1:])
+    terminated = left & left.all(-1, keepdims=True)
+    return rollout._replace(
+        value=value,
+        next_value=np.where(left, stand_in, rollout.next_value),
+        reward=np.broadcast_to(rollout.reward.sum(-1, keepdims=True), left.shape),
+        terminated=terminated,
+        truncated=rollout.truncated | ended & ~terminated,
+    )
 
 
 class Delivery(NamedTuple):
@@ -487,16 +526,16 @@ class Actor(threading.Thread):
                 )
             )
         rollout = stack(rows)
-        if self.args.team_reward:
-            total = rollout.reward.sum(-1, keepdims=True)
-            rollout = rollout._replace(reward=np.broadcast_to(total, rollout.reward.shape))
 
         # What an action led to is the next step's observation, unless a time limit reset the env.
         # Only values are needed here, so any noise will do.
         next_value = np.concatenate([rollout.value[1:], act_now(envs.obs, noise).value[None]])
         for t in set(rollout.truncated.nonzero()[0]):
             next_value[t] = np.where(rollout.truncated[t], act_now(final_obs[t], noise).value, next_value[t])
-        return rollout._replace(next_value=next_value, return_so_far=self.returns_so_far(rollout))
+        rollout = rollout._replace(next_value=next_value)
+        if self.args.team_reward:
+            rollout = as_one_team(rollout)
+        return rollout._replace(return_so_far=self.returns_so_far(rollout))
 
     def returns_so_far(self, rollout: Rollout) -> np.ndarray:
         returns = rollout.reward.copy()
@@ -665,6 +704,24 @@ def learn_from_rollout(
     }
 
 
+def learn_as_agents(
+    args: Args,
+    network: ActorCritic,
+    state: LearnerState,
+    rollout: Rollout,
+    actor_moments: Moments | None,
+    progress: Array,
+) -> tuple[LearnerState, Metrics]:
+    """`learn_from_rollout` for all agents together, or for each as a team of one."""
+    learn = functools.partial(learn_from_rollout, args, network, progress=progress)
+    if not network.policy_per_agent:
+        return learn(state, rollout, actor_moments)
+    alone = jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0)[:, :, :, None], rollout)  # [N, T, B, 1, ...]
+    state, metrics = lax.map(lambda own: learn(*own), (state, alone, actor_moments))
+    rows = jax.vmap(rollout_moments)(alone.reward, alone).total  # an opponent has none
+    return state, jax.tree.map(lambda x: jnp.average(x, weights=rows), metrics)
+
+
 BY_ENV = P(None, "learner")  # how the learner devices share out a rollout; P() is a copy on each
 
 
@@ -678,10 +735,10 @@ def learn_on_mesh(
     actor_moments: Moments | None,
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
-    """`learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
+    """`learn_as_agents` on every learner device, each with its share of the rollout's envs."""
     in_specs = (P(), None, P(), BY_ENV, P(), P())  # one for each argument
     # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
-    learn = jax.shard_map(learn_from_rollout, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
+    learn = jax.shard_map(learn_as_agents, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
     return learn(args, network, state, rollout, actor_moments, progress)
 
 
@@ -762,12 +819,14 @@ def load_policy(
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
-    return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, {"norm_obs": not env.spaces.pixels})
+    found = {"norm_obs": not env.spaces.pixels, "team_reward": env.spaces.cooperative}
+    return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
 
 
 def first_state(args: Args, spaces: utils.TeamSpaces) -> LearnerState:
     key = jax.random.PRNGKey(args.seed)
-    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
+    init = functools.partial(init_state, utils.traced(args), build_network(args, spaces), spaces.blank_obs)
+    return lax.map(init, jax.random.split(key, len(spaces.agents))) if args.policy_per_agent else init(key)
 
 
 def threads_for(args: Args) -> int:
@@ -826,6 +885,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
 def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
     args, env = utils.find_team(args, saved, args.centralized_critic)
+    env = utils.with_opponents(args, env, load_policy)
     args = with_defaults(args, env)
     if saved and args.evaluate:
         policy = saved_policy(args, env.spaces, saved)

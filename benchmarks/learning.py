@@ -83,6 +83,20 @@ def warm_suite() -> list[Experiment]:
     ]
 
 
+def games_suite() -> list[Experiment]:
+    """It needs mpe2."""
+    spread, talk, tag, adversary = (
+        f"mpe2.simple_{name}:parallel_env"
+        for name in ("spread_v4", "speaker_listener_v4", "tag_v4", "adversary_v3")
+    )
+    brief = "--total-timesteps 3e5 --eval-every 3e5 --eval-episodes 200 --num-actor-threads 1"
+    continuous = f"""{brief} --env-kwargs '{{"continuous_actions": true}}'"""
+    return [
+        Experiment("sebulba_ippo", f"{tag} {adversary} {spread} {talk}", brief),
+        Experiment("sebulba_ippo", f"{spread} {talk}", continuous, name="continuous"),
+    ]
+
+
 def memory_suite() -> list[Experiment]:
     recall = "--total-timesteps 2e5 --eval-episodes 100"
     return [
@@ -152,6 +166,7 @@ SUITES = {
     "small": small_suite(),
     "presets": presets_suite(),
     "warm": warm_suite(),
+    "games": games_suite(),
     "memory": memory_suite(),
     "kinds": kinds_suite(),
     "jax": jax_suite(),
@@ -237,7 +252,7 @@ def main(
     """Runs a suite.
 
     Args:
-        suite: small (several hours on 2 cores), presets, warm, memory, kinds, jax, gpu, or full (for a GPU)
+        suite: one that docs/benchmarks.md lists
         match: only the runs of this script, or with this text in their <env>__<name>__<seed>
         jobs: runs at a time; on a CPU, one per core does the most
         runs: where the suite's folder goes

@@ -25,14 +25,13 @@ def untrained(script, flags, monkeypatch):
     """A run whose weights and normalisers are random, so that each of them shows in the actions."""
     module, rng = module_of(script), np.random.default_rng(0)
 
-    def disturb(x):
-        noise = (
-            rng.uniform(0, 0.1, x.shape) if x.ndim < 2 else rng.normal(0, 1, x.shape) * x.shape[-2] ** -0.5
-        )
+    def disturb(path, x):
+        is_kernel = "kernel" in jax.tree_util.keystr(path)
+        noise = rng.normal(0, 1, x.shape) * x.shape[-2] ** -0.5 if is_kernel else rng.uniform(0, 0.1, x.shape)
         return np.float32(x + noise) if x.dtype == np.float32 else x
 
     def train(*inputs):
-        inputs[-1].state, inputs[-1].step = jax.tree.map(disturb, inputs[-1].state), 1
+        inputs[-1].state, inputs[-1].step = jax.tree.map_with_path(disturb, inputs[-1].state), 1
 
     monkeypatch.setattr(module, "train", train)
     call(script, f"{QUICK[script]} {flags} --run-dir run")
@@ -88,9 +87,16 @@ CASES = {  # script, flags and env, further arguments, and the inputs of the fil
         "mask reward",
         "obs mask reward memory",
     ),
-    "r2d2": ("r2d2", toy("Aim", action="binary"), "--cell gru", "reward", "obs reward memory"),
+    "r2d2": ("r2d2", toy("Aim", action="binary"), "--cell gru --seed 2", "reward", "obs reward memory"),
     "team": ("sebulba_ippo", toy("TwoPoles"), "--frame-stack 3 --hidden-sizes 16", "", "obs memory"),
-    "pixels": ("sebulba_ippo", toy("Lookouts"), "--seed 2", "", "north south"),
+    "limbs": (
+        "sebulba_ippo",
+        toy("Limbs"),
+        "--policy-per-agent --opponents a --no-relu --hidden-sizes 4",
+        "",
+        "a b",
+    ),
+    "pixels": ("sebulba_ippo", toy("Lookouts"), "--policy-per-agent", "", "north south"),
     "named": ("sebulba_ippo", toy("Doors", mask_in="info"), "", "mask", "large small mask.large mask.small"),
 }
 

@@ -43,11 +43,11 @@ def test_a_rollout_of_a_team_that_one_agent_leaves(team):
     )
     assert obs[1].tolist() == [[1, 1, 0, -1, 7], [1, 0, 1, -1, 7]]  # its own, its id, the state
     assert mask[..., 0].T.tolist() == [[1, 1, 0, 0, 1], [1, 1, 1, 1, 1]]
-    assert terminated.T.tolist() == [[0, 1, 1, 1, 0], [0] * 5] and np.argwhere(truncated).tolist() == [[3, 1]]
-    assert reward[:, 1].tolist() == ([3, 3, 2, 2, 3] if team else [2] * 5) and reward[0, 0] == (
-        3 if team else 1
-    )
-    assert episodes == [{"charts/episodic_return": 2 * 1 + 4 * 2, "charts/episodic_length": 4}]
+    assert terminated.T.tolist() == [[0] * 5 if team else [0, 1, 1, 1, 0], [0] * 5]
+    assert truncated.T.tolist() == [[0, 0, 0, team, 0], [0, 0, 0, 1, 0]]
+    assert reward.T.tolist() == ([[3, 3, 2, 2, 3]] * 2 if team else [[1, 1, 0, 0, 1], [2] * 5])
+    own = {"agent/0/episodic_return": 2 * 1, "agent/1/episodic_return": 4 * 2}
+    assert episodes == [{"charts/episodic_return": 2 + 8, "charts/episodic_length": 4, **own}]
     final_value = network.apply(state.policy.params, utils.Obs(np.float32([[4, 0, 1, -4, 7]])))[1]
     assert_allclose(next_value[3, 1], final_value[0], atol=1e-5)
 
@@ -94,7 +94,8 @@ def test_taking_the_last_food_at_the_limit_is_a_termination():
 
 def test_agents_that_share_a_network_learn_to_differ():
     """Of the seeds 1 to 24, all but the first break the symmetry this soon."""
-    result = call(f"--env-id toy_teams:Differ-v0 {SMALL} --gamma 0.5 --total-timesteps 5000 --seed 2")
+    flags = "--team-reward --gamma 0.5 --total-timesteps 5000 --seed 2"
+    result = call(f"--env-id toy_teams:Differ-v0 {SMALL} {flags}")
     assert result.eval_returns[0] < 13 and result.eval_returns[-1] > 19 and series(result.run_dir, "env/t")
     assert set(ippo.load_policy(result.run_dir, deterministic=True)(([0], [0]))) == {0, 1}
 
@@ -159,12 +160,12 @@ def test_a_worker_whose_run_has_ended_leaves_quietly(capfd):
 
 
 def test_a_reward_for_an_agent_that_has_left_counts_for_the_team():
-    *_, (rollout, _, episodes, _) = first_rollout("--env-id toy_teams:Legacy --num-steps 5")
+    *_, (rollout, _, episodes, _) = first_rollout("--env-id toy_teams:Legacy --num-steps 5 --team-reward")
     assert rollout.reward[3, 0, 1] == 2 + 10 and episodes[0]["charts/episodic_return"] == 2 + 8 + 10
 
 
 def test_agents_learn_several_choices_from_images():
     flags = "--num-envs 4 --num-steps 32 --total-timesteps 1024 --learning-rate 1e-3 --clip-coef 0.2"
-    result = call(f"--env-id toy_teams:Lookouts {flags}")
+    result = call(f"--env-id toy_teams:Lookouts --team-reward {flags}")
     policy, env = ippo.load_policy(result.run_dir, deterministic=True), toy_teams.Lookouts()
     assert all(sum(env.step(policy(*env.reset(seed)))[1].values()) == 2 for seed in range(8))

@@ -202,3 +202,49 @@ def always_the_same():
 
 def two_aims():
     return Pair(toy_wrapped.TwoAims(), toy_wrapped.TwoAims())
+
+
+class Duel(ParallelEnv):
+    """Action 1 takes a point from the other, so rewards sum to 0. Each should learn to play it."""
+
+    possible_agents = ["a", "b"]
+
+    def observation_space(self, agent):
+        return BLANK
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = ["a", "b"], 0
+        return {agent: np.float32([0]) for agent in self.agents}, {}
+
+    def finish(self, rewards, leaving):
+        acting, self.agents = self.agents, [agent for agent in self.agents if agent not in leaving]
+        obs = {agent: np.float32([self.t]) for agent in acting}
+        return obs, rewards, {agent: agent in leaving for agent in acting}, dict.fromkeys(acting, False), {}
+
+    def step(self, actions):
+        edge = float(actions["a"] - actions["b"])
+        return self.finish({"a": edge, "b": -edge}, "ab")
+
+
+class Sacrifice(Duel):
+    """`a` stays and earns 1, or leaves at once, so that `b` earns 10 two steps later."""
+
+    def step(self, actions):
+        self.t += 1
+        if self.t < 3:
+            return self.finish({}, "a" if self.t == 1 and actions["a"] else "")
+        return self.finish({"a": 1.0} if "a" in self.agents else {"b": 10.0}, "ab")
+
+
+class Limbs(Duel):
+    """`a` should raise its one number, and `b` lower its three."""
+
+    def action_space(self, agent):
+        return Box(-1, 1, (1 if agent == "a" else 3,))
+
+    def step(self, actions):
+        assert all(self.action_space(agent).contains(x) for agent, x in actions.items())
+        return self.finish({"a": actions["a"].mean(), "b": -actions["b"].mean()}, "ab")

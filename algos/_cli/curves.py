@@ -16,6 +16,7 @@ from cleanpod_utils.errors import warn
 from cleanpod_utils.evaluation import early_stop
 
 # These change what is logged or saved, or where a run is, but not what it learns.
+SOURCES = ("init_from", "opponent_policy")  # flags that name another run
 BOOKKEEPING = flags.LAUNCH | flags.LOGGING | {"env_id", "seed", "num_seeds", "given", "save_replay"}
 BOOKKEEPING |= {"eval_seed", "eval_episodes", "eval_envs", "chunk_cycles"}
 
@@ -73,21 +74,23 @@ def setting_of(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def lineage(folder: str | None, depth: int = 0) -> str:
-    """The same for the seeds of one setting that --init-from may name; their path, if they are gone."""
+    """The same for the seeds of one setting that a flag of SOURCES may name; their path, if they are gone."""
     try:
-        settings = read_object(Path(folder or "", "args.json")) if folder and depth < 100 else {}
-        before = lineage(settings.pop("init_from", None), depth + 1) if settings else ""
-        return str((settings.get("env_id"), sorted(setting_of(settings).items()), before))
+        settings = read_object(Path(folder or "", "args.json")) if folder and depth < 10 else {}
+        sources = [settings.pop(flag, None) for flag in SOURCES]
+        before = [lineage(source, depth + 1) for source in sources if source]
+        return str(hash((settings.get("env_id"), *sorted(setting_of(settings).items()), *before)))
     except (OSError, ValueError):
         return str(folder)
 
 
 def name_sources_alike(runs: list[Run]) -> None:
-    """Seeds that each start from their own seed of an earlier setting are one setting too."""
+    """Seeds that each start from, or play, their own seed of an earlier setting are one setting too."""
     names: dict[str, str] = {}
     for run in runs:
-        if source := json.loads(run.flags.get("init_from", "null")):
-            run.flags["init_from"] = names.setdefault(lineage(source), run.flags["init_from"])
+        for flag in SOURCES:
+            if source := json.loads(run.flags.get(flag, "null")):
+                run.flags[flag] = names.setdefault(lineage(source), run.flags[flag])
 
 
 def read_run(folder: Path, tag: str) -> Run:

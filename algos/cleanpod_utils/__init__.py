@@ -9,9 +9,9 @@ with utils.Run(args, __file__, state, env.spaces) as run:   # resumes, and saves
 
 # ruff: noqa: F401, I001
 
-# Flags. A script's Args extend RunArgs or HostArgs. Count, Fraction and so on are types with a range.
+# Flags. Args extend RunArgs, HostArgs or TeamArgs. Count, Fraction and so on are types with a range.
 from .command_line import cli, parse_flags
-from .flags import Count, Fraction, HostArgs, Positive, RunArgs, Steps, Weight
+from .flags import Count, Fraction, HostArgs, Positive, RunArgs, Steps, TeamArgs, Weight
 from .flags import AUTO, Usual, fill_defaults  # Usual(x) is as AUTO, but is x where no table has the flag
 from .flags import traced  # the flags for compiled code, whose floats change without a new compilation
 from .launch import start
@@ -30,6 +30,7 @@ from .warm_start import warm_start
 
 # Playing. A script says how as a Player, which serves evaluation, `load_policy` and export.
 from .evaluation import Evaluation, Result, evaluate_saved, report
+from .opponents import with_opponents
 from .policy import Player, SavedPolicy, SavedTeamPolicy
 from .video import recording
 

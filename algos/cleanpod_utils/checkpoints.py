@@ -68,8 +68,8 @@ def args_from(cls: Any, saved: dict[str, Any]) -> Any:
 
 
 def best_first(evaluations: list[tuple[int, float]]) -> list[int]:
-    """The steps of (step, mean return) pairs."""
-    return [step for step, _ in sorted(evaluations, key=lambda pair: -pair[1])]
+    """The steps of (step, mean return) pairs. Of two equal scores, the later is the better."""
+    return [step for _, step in sorted(((score, step) for step, score in evaluations), reverse=True)]
 
 
 def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:

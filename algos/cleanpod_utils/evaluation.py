@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +59,11 @@ def means_of(shares: Sequence[Totals]) -> dict[str, float]:
     return means
 
 
+def with_short_tags(episode: Episode) -> Episode:
+    """charts/episodic_return -> return, and agent/a/episodic_return -> agent/a/return."""
+    return {re.sub(r"^(?:charts/|(agent/.*/))episodic_", r"\1", tag): x for tag, x in episode.items()}
+
+
 def play(envs: Envs, player: Player, rngs: list[np.random.Generator], goes_on: Callable[[int], bool]) -> None:
     """Until each env's episode has ended. `goes_on` is asked before each step, with its number."""
     memory = player.blank_memory(len(rngs))
@@ -106,9 +112,7 @@ def evaluate(
         for row in np.flatnonzero(envs.episodes.playing):
             envs.episodes.end(row, {})  # it counts with what it has earned
             cut_off += 1
-        episodes += [
-            {k.removeprefix("charts/episodic_"): x for k, x in e.items()} for e in envs.episodes.take()
-        ]
+        episodes += map(with_short_tags, envs.episodes.take())
         if stopped():
             break
     scores = {f"eval/{tag}": mean for tag, mean in means_of([totals_of(episodes)]).items()}

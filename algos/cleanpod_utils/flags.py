@@ -60,7 +60,7 @@ class RunArgs:
     eval_every: Steps = AUTO  # steps; also before training and at the end
     eval_max_steps: Count = 27_000  # an evaluation episode is cut off here
     target_return: float | None = None  # stop when an evaluation reaches this
-    patience: Count | None = None  # stop after this many evaluations in a row without a new best
+    patience: Count | None = None  # stop after this many evaluations in a row without a higher score
     capture_video: bool = False  # save one episode of each evaluation under videos/
 
     track: bool = False  # also log to Weights & Biases
@@ -89,6 +89,14 @@ class HostArgs(RunArgs):
     worker_processes: bool = False  # each actor thread steps its envs in a process of its own
 
 
+@dataclass(kw_only=True)
+class TeamArgs(HostArgs):
+    """Of a script for several agents."""
+
+    opponents: tuple[str, ...] = ()  # agents that do not learn, and whose rewards count in no score
+    opponent_policy: str = "random"  # how they play: at random, or as the latest policy in this run folder
+
+
 Args = TypeVar("Args", bound=RunArgs)
 Defaults = Mapping[str, tuple[Any, ...]]  # a row for each flag, under a row "kind" that heads the columns
 Presets = Mapping[str, Any]  # what each changes; "gpu pixels" is for that kind of env alone
@@ -104,6 +112,7 @@ LOGGING = {"exp_name", "checkpoint_every", "eval_every", "capture_video", "track
 LOGGING |= {"wandb_project_name", "wandb_entity"}
 # These differ from run to run of a sweep. Compiled code that could read them would be compiled for each.
 NOT_COMPILED = (LAUNCH - LAYOUT) | SOURCE | LOGGING | {*OPTIONS, "target_return", "patience", "given"}
+NOT_COMPILED |= {"opponents", "opponent_policy"}
 
 
 def spelled(name: str) -> str:

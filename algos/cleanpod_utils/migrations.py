@@ -29,6 +29,9 @@ AS_BEFORE = {  # for flags that came later, the values that do what was done wit
     "huber": False,
     "hold_noise": 1,
     "keep_normalisers": True,
+    "policy_per_agent": False,
+    "opponents": [],
+    "opponent_policy": "random",
 }
 STRIDES = {"Conv_0": 4, "Conv_1": 2}
 

@@ -27,7 +27,7 @@ from .envs.host import Episode, HostEnv
 from .errors import SaveError, require, warn
 from .evaluation import Result, early_stop, evaluate, means_of, totals_of
 from .files import to_json
-from .flags import OPTIONS, HostArgs, RunArgs, is_plain, saved_form
+from .flags import OPTIONS, HostArgs, RunArgs, TeamArgs, is_plain, saved_form
 from .launch import safe_to_import
 from .policy import Player
 from .stops import Signals, Stopped
@@ -39,7 +39,8 @@ Hook = Callable[[int, dict[str, float]], object] | None  # (step, an evaluation'
 def task_of(args: RunArgs) -> Any:
     """What decides whether two scores compare, as it comes back from JSON."""
     saved = saved_form(args)
-    return json.loads(to_json([saved[name] for name in ("env_id", *OPTIONS)]))
+    sides = ("opponents", "opponent_policy") if isinstance(args, TeamArgs) else ()
+    return json.loads(to_json([saved[name] for name in ("env_id", *OPTIONS, *sides)]))
 
 
 class Run(Generic[State]):
@@ -106,7 +107,9 @@ class Run(Generic[State]):
         if self.is_called_off:
             return "on_evaluation said so"
         scores = [score for _, score in self.evaluations]
-        return early_stop(scores, self.args.target_return, self.args.patience)
+        # In a zero-sum game the sum over all agents stays 0, however much they learn.
+        says_nothing = isinstance(self.args, TeamArgs) and not self.args.opponents and not any(scores)
+        return early_stop(scores, self.args.target_return, None if says_nothing else self.args.patience)
 
     @property
     def evaluation_due(self) -> bool:
@@ -236,7 +239,7 @@ class Run(Generic[State]):
             self.earlier_tasks = checkpoint.meta["earlier_tasks"]
             self.saved = self.step, len(self.evaluations)
             self.began -= checkpoint.meta["seconds"]
-            if self.evaluations and task_of(checkpoint.args(RunArgs)) != task_of(self.args):
+            if self.evaluations and task_of(checkpoint.args(type(self.args))) != task_of(self.args):
                 self.say("the task has changed: the best score and the patience count from here")
                 self.earlier_tasks.append(self.evaluations)
                 self.evaluations = []

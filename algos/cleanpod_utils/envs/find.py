@@ -11,13 +11,14 @@ import gymnasium as gym
 import numpy as np
 
 from ..errors import UsageError, no_exit_by_the_env, require
-from ..flags import HostArgs, require_range, spelled
+from ..flags import HostArgs, TeamArgs, require_range, spelled
 from . import gym_envs, ids, observations, pool, teams, vector
 from .host import Episodes, HostEnv, own_dice
 from .spaces import MASK, Offer, Spaces
 from .workers import WorkerEnvs
 
 Args = TypeVar("Args", bound=HostArgs)
+Team = TypeVar("Team", bound=TeamArgs)
 OTHER_KIND = "a team and a single agent cannot share a network; give --init-from a run of this script."
 
 
@@ -78,17 +79,17 @@ def find_env(
     return dataclasses.replace(args, action_mask=bool(env.spaces.mask)), env
 
 
-def find_team(args: Args, saved: Saved | None, centralized: bool) -> tuple[Args, HostEnv]:
+def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:
     """As `find_env`, for several agents. If `centralized`, observations have more for the critic."""
     require(args.env_backend != "envpool", "envpool runs no teams; leave out --env-backend.")
     with no_exit_by_the_env(), own_dice(0):
         spaces = teams.spaces_of(args, args.env_kwargs, centralized)
-        env = settle(
-            args, teams.TeamEnvs, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized)
-        )
+        adapter = functools.partial(teams.TeamEnvs, opponents=args.opponents)
+        env = settle(args, adapter, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized))
         with env.for_a_try() as envs, env.for_a_try() if needs_two(args) else contextlib.nullcontext():
             if spaces.masked or not spaces.has_masks:  # or the step may be illegal
-                envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
+                uniform = np.random.default_rng(0).random(envs.obs.mask.shape)
+                envs.step(env.spaces.random_actions(envs.obs, uniform))
         require_rendering(args, env)
     return dataclasses.replace(args, action_mask=spaces.masked), env
 

@@ -70,6 +70,7 @@ class Episodes:
     def __init__(self, count: int, once: bool = False) -> None:
         self.returns = np.zeros(count)
         self.lengths = np.zeros(count, int)
+        self.by_agent: dict[Any, np.ndarray] = {}  # of a team, whose envs add to these returns
         self.ended: list[Episode] = []
         self.once = once  # each env plays only one episode
         self.playing = np.ones(count, bool)  # the others need not be stepped
@@ -82,9 +83,11 @@ class Episodes:
         if self.playing[env]:
             episode = {"charts/episodic_return": self.returns[env].item()}
             episode["charts/episodic_length"] = self.lengths[env].item()
+            episode |= {f"agent/{name}/episodic_return": x[env].item() for name, x in self.by_agent.items()}
             numbers = numbers_in(info, leave_out=("episode", "final_obs", "final_info"))  # of wrappers
             self.ended.append(episode | {tag: float(x) for tag, x in numbers.items()})
-        self.returns[env] = self.lengths[env] = 0
+        for totals in (self.returns, self.lengths, *self.by_agent.values()):
+            totals[env] = 0
         self.playing[env] &= not self.once
 
     def take(self) -> list[Episode]:
@@ -133,6 +136,10 @@ class StackedEnvs:
         return self.envs.render()
 
 
+def unwrapped(envs: Envs, seeds: Sequence[int]) -> Envs:
+    return envs
+
+
 @dataclasses.dataclass(frozen=True)
 class HostEnv:
     """An env that has been found and tried, and opens batches of itself."""
@@ -145,6 +152,9 @@ class HostEnv:
     normalisers: tuple[str, ...] = ()  # flags that must do the work of wrappers that were taken off
     in_python: bool = True  # so it may draw from the global generators
     worker: Callable[["HostEnv", Sequence[int], contextlib.ExitStack], Envs] | None = None
+    wrapper: Callable[[Envs, Sequence[int]], Envs] = (
+        unwrapped  # around a batch and its seeds; never in a worker
+    )
 
     def open(
         self, seeds: Sequence[int], kwargs: dict[str, Any], once: bool, stack: contextlib.ExitStack
@@ -159,11 +169,11 @@ class HostEnv:
         """One env for each seed."""
         with contextlib.ExitStack() as stack:
             if self.worker:
-                envs = self.worker(dataclasses.replace(self, worker=None), seeds, stack)
+                envs = self.worker(dataclasses.replace(self, worker=None, wrapper=unwrapped), seeds, stack)
             else:
                 with GLOBAL_DICE if self.in_python else contextlib.nullcontext():
                     envs = self.open(seeds, {}, False, stack)
-            yield envs
+            yield self.wrapper(envs, seeds)
 
     @contextlib.contextmanager
     def for_evaluation(self, seeds: Sequence[int], render: bool = False) -> Iterator[Envs]:
@@ -173,7 +183,7 @@ class HostEnv:
             own_dice(seeds[0]) if self.in_python else contextlib.nullcontext(),
             contextlib.ExitStack() as stack,
         ):
-            yield self.open(seeds, kwargs, True, stack)
+            yield self.wrapper(self.open(seeds, kwargs, True, stack), seeds)
 
     @contextlib.contextmanager
     def for_a_try(self) -> Iterator[Envs]:

@@ -55,6 +55,7 @@ class TeamSpaces:
     sees_all: bool  # or else, whether it sees every agent's observation
     masked: bool = True  # whether the env's action masks are obeyed
     has_masks: bool = True  # whether its first step had any
+    cooperative: bool = False  # whether the env is known to be, though it rewards each agent by itself
 
     def __post_init__(self) -> None:
         self.each = [Spaces(**member) for member in self.members]
@@ -117,16 +118,18 @@ class TeamSpaces:
             )
         return Obs(xp.concatenate(columns, axis=2), None, mask)
 
+    def member(self, team: Obs, n: int) -> Obs:
+        """One agent's own part of what `join` gave."""
+        if self.pixels:
+            return Obs(None, team.image[:, n, : self.own_channels], team.mask[:, n])
+        return Obs(team.vector[:, n, : self.each[n].blank_obs.vector.size], None, team.mask[:, n])
+
     def follow(self, before: Obs, obs: Obs, xp: Any = np) -> Obs:
         """`obs` in the middle of an episode: with the earlier frames from the observation `before`."""
-
-        def member(team: Obs, n: int) -> Obs:
-            mask = obs.mask[:, n]
-            if self.pixels:
-                return Obs(None, team.image[:, n, : self.own_channels], mask)
-            return Obs(team.vector[:, n, : self.each[n].blank_obs.vector.size], None, mask)
-
-        members = [own.follow(member(before, n), member(obs, n), xp) for n, own in enumerate(self.each)]
+        before = before._replace(mask=obs.mask)
+        members = [
+            own.follow(self.member(before, n), self.member(obs, n), xp) for n, own in enumerate(self.each)
+        ]
         return self.join(members, obs.vector[:, 0, self.own_size :], xp)
 
     def mask_of(self, raw: Any, info: dict[str, Any]) -> Any:
@@ -154,11 +157,11 @@ class TeamSpaces:
                 mask[row] = own.flags(given)[0]
         return seen._replace(mask=mask)
 
-    def random_actions(self, obs: Obs, rng: np.random.Generator) -> np.ndarray:
-        """A legal one for each agent, as a network would give it."""
+    def random_actions(self, obs: Obs, uniform: np.ndarray) -> np.ndarray:
+        """A legal one for each agent, as a network would give it. `uniform` is noise in the mask's shape."""
         if not self.discrete:
-            return rng.uniform(-1, 1, obs.mask.shape)
-        return np.argmax(obs.mask + rng.random(obs.mask.shape), axis=-1).reshape(*obs.mask.shape[:2], -1)
+            return 2 * uniform - 1
+        return np.argmax(obs.mask + uniform, axis=-1).reshape(*obs.mask.shape[:2], -1)
 
     def env_actions(self, actions: np.ndarray) -> list[dict[Any, Any]]:
         """[B, N, ...] -> for each env, each agent's action."""

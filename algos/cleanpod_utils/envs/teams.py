@@ -17,6 +17,8 @@ from .host import Episodes, as_number
 from .spaces import MASK, Offer, Spaces, Step
 from .team_spaces import TeamSpaces, View, split_info, with_masks
 
+COOPERATIVE = ("lbforaging", "rware")
+
 
 class TupleEnv:
     """A Gymnasium env with a space per agent, behind PettingZoo's parallel interface."""
@@ -48,10 +50,10 @@ class TupleEnv:
         self.actions |= actions  # one that has left repeats its last
         self.time += 1
         obs, reward, terminated, truncated, info = self.env.step(tuple(self.actions.values()))
-        if self.package in ("lbforaging", "rware") and terminated and self.ran_out_of_time():
+        if self.package in COOPERATIVE and terminated and self.ran_out_of_time():
             terminated, truncated = False, True
         if np.isscalar(reward):  # the team's, so it is shared out
-            reward = self.by_agent(np.divide(reward, len(self.agents)))
+            reward = dict.fromkeys(self.possible_agents, np.divide(reward, len(self.possible_agents)))
         else:  # also of those that have left
             reward = {agent: reward[agent] for agent in self.possible_agents}
         terminated, truncated = map(self.by_agent, (terminated, truncated))
@@ -122,13 +124,11 @@ def spaces_of(args: HostArgs, kwargs: dict[str, Any], centralized: bool) -> Team
                     [(key, part) for key, part in observation.items() if key != MASK]
                 )
             offer = Offer(observation, env.action_space(agent))
-            each.append(
-                Spaces.of(offer, args.obs_layout, args.frame_stack, masked=False)
-            )  # the team reads masks
+            each.append(Spaces.of(offer, args.obs_layout, args.frame_stack, masked=False))  # the team has it
         require(
-            len({(own.discrete, own.sizes, own.action_width) for own in each}) == 1,
+            len({(own.discrete, own.sizes) for own in each}) == 1,
             f"the agents' action spaces differ ({', '.join(map(str, map(env.action_space, agents)))}); "
-            "to share a network they must all be Discrete, or all alike.",
+            "they must all be Discrete, all continuous, or all alike.",
         )
         state_size = 0
         if any(own.pixels for own in each):
@@ -145,7 +145,9 @@ def spaces_of(args: HostArgs, kwargs: dict[str, Any], centralized: bool) -> Team
         has_masks = hasattr(env, "action_masks") or any(MASK in place for place in places)
     members = [dataclasses.asdict(own) for own in each]
     sees_all = centralized and not state_size
-    return TeamSpaces(agents, members, state_size, sees_all, args.action_mask is not False, has_masks)
+    cooperative = isinstance(env, TupleEnv) and env.package in COOPERATIVE
+    masked = args.action_mask is not False
+    return TeamSpaces(agents, members, state_size, sees_all, masked, has_masks, cooperative)
 
 
 class TeamEnvs:
@@ -159,13 +161,17 @@ class TeamEnvs:
         seeds: Sequence[int],
         episodes: Episodes,
         stack: contextlib.ExitStack,
+        opponents: Sequence[str],
     ) -> None:
         self.envs = []
         for _ in seeds:
             self.envs.append(make_env(env_id, kwargs))
             ids.own(env_id, self.envs[-1], stack)
         self.spaces = spaces
+        self.scored = np.array([str(agent) not in opponents for agent in spaces.agents])
+        self.returns = np.zeros((len(seeds), len(spaces.agents)))
         self.episodes = episodes
+        self.episodes.by_agent = dict(zip(spaces.agents, self.returns.T))  # views
         self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
         self.views = [self.start(env, seed) for env, seed in zip(self.envs, seeds)]
         self.obs = spaces.observe_each(self.views)
@@ -193,12 +199,13 @@ class TeamEnvs:
                     if agent in acting:
                         terminated[row, n] = is_over[agent]
                         truncated[row, n] = is_cut[agent]
+                    elif agent in env.agents:  # it has just joined
+                        terminated[row, n] = is_over.get(agent, False)
                 going = [agent for agent in env.agents if not (is_over.get(agent) or is_cut.get(agent))]
                 self.views[row] = self.view(env, obs, infos, going)
-        self.episodes.add(reward.sum(1))
-        self.obs = final_obs = self.spaces.observe_each(
-            self.views, terminated
-        )  # before a reset writes into them
+        self.returns += reward
+        self.episodes.add(reward.sum(1, where=self.scored))
+        self.obs = final_obs = self.spaces.observe_each(self.views, terminated)  # before a reset writes there
 
         if ended := [row for row, view in enumerate(self.views) if not view.acting]:
             for row in ended:

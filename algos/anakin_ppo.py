@@ -400,7 +400,7 @@ def collect(
     key, step_key, noise_key, reset_key = jax.random.split(actor.key, 4)
     step_keys = jax.random.split(step_key, args.num_steps)
     noises = draw_noise(noise_key, (args.num_steps,), env.spaces)
-    resets = env.resets_drawn or args.num_steps
+    resets = math.ceil(args.num_steps / env.steps_per_reset)
     firsts = jax.vmap(env.reset)(jax.random.split(reset_key, resets))
     turns = jnp.arange(args.num_steps) % resets
 
@@ -454,7 +454,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(utils.quick_jit, static_argnames="network")
 def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = network.init(network_key, prepare(obs, None))
@@ -570,7 +570,7 @@ def resting_place(mesh: Mesh) -> Agents:
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
 
 
-@functools.partial(jax.jit, static_argnames="env")
+@functools.partial(utils.quick_jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> Agents:
     def init_actor(key: Array) -> ActorState:
         key, reset_key = jax.random.split(key)
@@ -711,7 +711,7 @@ def step_game(args: Args, env: utils.JaxEnv, policy: Policy, game: Game) -> Game
     return Game(key, env_state, step.obs, step.terminated | step.truncated, scores)
 
 
-@functools.partial(jax.jit, static_argnames="env")
+@functools.partial(utils.quick_jit, static_argnames="env")
 def play_games(args: Args, env: utils.JaxEnv, policies: Policy, seeds: Array) -> tuple[Metrics, Array]:
     """[episodes, seeds]: the scores of one episode in each env, and whether it ended."""
 
@@ -852,10 +852,10 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
-    agents = init_agents.eval_shape(utils.traced(args), env)
+    agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
     utils.require_memory("the networks", utils.bytes_of(agents.learner), "--num-seeds or --hidden-sizes")
     observations = 2 * args.num_steps * utils.bytes_of(agents.actors.obs)
-    first_states = (env.resets_drawn or args.num_steps) * utils.bytes_of(agents.actors)
+    first_states = math.ceil(args.num_steps / env.steps_per_reset) * utils.bytes_of(agents.actors)
     utils.require_memory("a rollout", observations + first_states, "--num-seeds, --num-envs or --num-steps")
 
 

@@ -21,7 +21,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -120,7 +121,7 @@ PRESETS = {  # what each changes of the defaults
         motion_gain=16.0,
         eval_every=50_000,
     ),
-    "gpu": dict(num_envs=128, num_steps=16, batch_size=64),
+    "gpu": dict(num_envs=128, num_steps=16, batch_size=64, policy_lag=1),
 }
 ATARI = {"episodic_life": False, "reward_clip": False, "repeat_action_probability": 0.0}  # --env-kwargs wins
 FAST_ATARI = ATARI | {"episodic_life": True, "reward_clip": True, "img_height": 52, "img_width": 52}
@@ -249,7 +250,7 @@ class Rollout(NamedTuple):
     """[T, B, ...]: T steps in each of B envs."""
 
     inputs: Inputs
-    memory: Array  # before the step
+    memory: Array  # before the step. It stays on the device, but for the steps that begin a sequence
     action: Array
     next_obs: utils.Obs  # what the action led to, even where the env then reset
     reward: Array
@@ -445,6 +446,12 @@ def make_rings(
     return rings, None if image is None else Frames(image.shape[1:], envs, int(length * planes))
 
 
+def fetch(x: Array, times: np.ndarray, envs: np.ndarray) -> np.ndarray:
+    """x[times, envs], from a device. Their number is padded to a power of two, as each size is compiled."""
+    size = 2 ** math.ceil(math.log2(len(times)))
+    return np.asarray(jax.jit(take)(x, (np.resize(times, size), np.resize(envs, size))))[: len(times)]
+
+
 class Replay:
     """Each env's latest episodes, end to end in a ring of rows. A sequence starts at every stride-th row."""
 
@@ -465,6 +472,7 @@ class Replay:
         self.memories = np.zeros((slots, envs, memory.size), np.float32)
         self.weights = np.zeros((slots, envs))  # priority^exponent; 0 unless the sequence is whole
         self.added = np.zeros(1, np.int64)  # steps per env so far
+        self.ahead: dict[int, Future[utils.Tree]] = {}  # the next cycle's batches, by its first step
         self.written = np.zeros(envs, np.int64)  # rows so far
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -489,38 +497,43 @@ class Replay:
         )
         at_limit = rollout.truncated & ~rollout.terminated
         top = self.weights.max() or 1.0
+        begun = []  # the slot, step and env of each new sequence
         for env in range(len(self.written)):
-            rows, memory = take((steps, rollout.memory), np.s_[:, env])
+            rows = take(steps, np.s_[:, env])
             (limits,) = at_limit[:, env].nonzero()
             if len(limits):
                 insert = functools.partial(np.insert, obj=limits + 1, axis=0)
                 rows = jax.tree.map(
                     lambda x, final, f=insert: f(x, values=final), rows, take(finals, (limits, env))
                 )
-                memory = insert(memory, values=0)
-            self.write(env, rows, memory, top)
+            # What follows a final observation begins an episode, so any step's memory will do for it.
+            step_of_row = np.arange(len(at_limit)).repeat(1 + at_limit[:, env])
+            begun += [(slot, step_of_row[row], env) for slot, row in self.write(env, rows, top)]
+        if begun:
+            slots, times, envs = np.transpose(begun)
+            self.memories[slots, envs] = fetch(rollout.memory, times, envs)
         self.added += len(rollout.reward)
         if self.frames:  # whose ring may have run out first
             self.weights[self.rows.inputs.obs.image[:: self.stride] < self.frames.oldest()] = 0
 
-    def write(self, env: int, rows: Sequences, memory: Array, weight: float) -> None:
-        """Some rows begin a sequence, in the place of an old one, and some complete one."""
+    def write(self, env: int, rows: Sequences, weight: float) -> Iterator[tuple[int, int]]:
+        """Some rows complete a sequence. Some begin one, in the place of an old one: returns (slot, row)."""
         if self.frames:
             positions = np.array([self.frames.add(env, image) for image in rows.inputs.obs.image])
             rows = rows._replace(inputs=rows.inputs._replace(obs=rows.inputs.obs._replace(image=positions)))
         # There is padding before an env's very first step, which could otherwise only ever be burn-in.
-        times = max(self.written[env], self.args.burn_in) + np.arange(len(memory))
+        times = max(self.written[env], self.args.burn_in) + np.arange(len(rows.action))
         self.written[env] = times[-1] + 1
         for ring, x in zip(jax.tree.leaves(self.rows), jax.tree.leaves(rows)):
             ring[times % self.length, env] = x
 
         begins = times % self.stride == 0
         slots = times[begins] % self.length // self.stride
-        self.memories[slots, env] = memory[begins]
         self.weights[slots, env] = 0
         starts = times + 1 - self.window
         whole = starts[(starts % self.stride == 0) & (starts >= max(0, self.written[env] - self.length))]
         self.weights[whole % self.length // self.stride, env] = weight
+        return zip(slots, np.flatnonzero(begins))
 
     def sample(self, rng: np.random.Generator, updates: int, size: int) -> tuple[Array, Batch]:
         """Keys [updates, size] and their batches. One running sum a cycle costs less than a sum tree."""
@@ -536,7 +549,8 @@ class Replay:
         return keys, Batch(rows, memory, np.float32(self.weights[slot, env] / totals[-1]))
 
     def prioritise(self, keys: Array, priorities: Array) -> None:
-        self.weights.flat[keys] = (np.asarray(priorities) + 1e-6) ** self.args.priority_exponent
+        is_whole = self.weights.flat[keys] > 0  # one that was drawn ahead may since have been written over
+        self.weights.flat[keys] = is_whole * (np.asarray(priorities) + 1e-6) ** self.args.priority_exponent
 
 
 # ---------------------------------------------------------------------------------------------- Actor
@@ -624,7 +638,7 @@ class Actor(threading.Thread):
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
         self.indices = indices
         self.inputs = no_inputs(utils.Obs(), len(indices))
-        self.memory = self.network.blank_memory(len(indices))
+        self.memory = jax.device_put(self.network.blank_memory(len(indices)), device)
         self.holder = Holder(args.hold_noise, self.rngs)
         self.step = first_step  # of the whole run, at the start of the next rollout
         self.policies = queue.SimpleQueue[Policy | None]()
@@ -658,7 +672,8 @@ class Actor(threading.Thread):
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
             memory = self.memory
-            action, self.memory = map(np.asarray, act_now(inputs, memory, dice))
+            chosen, self.memory = act_now(inputs, memory, dice)
+            action = np.asarray(chosen)
             step = envs.step(action[:, None])
             self.inputs = Inputs(step.obs, action, step.reward, step.terminated | step.truncated)
             rows.append(
@@ -669,7 +684,8 @@ class Actor(threading.Thread):
 
 @contextlib.contextmanager
 def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
-    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    local = jax.local_devices(backend="cpu" if args.cpu_actors else None)
+    devices = [local[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
     indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
     actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
@@ -716,7 +732,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=args.adam_eps))
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(utils.quick_jit, static_argnames="network")
 def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
     params = network.init(key, take(no_inputs(obs, 1), None), network.blank_memory(1))
     policy = Policy(params, no_moments(obs.vector.shape[1:]) if args.norm_obs else None)
@@ -801,21 +817,41 @@ def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
     return int(end * args.updates_per_step / group) - int(step * args.updates_per_step / group)
 
 
+@contextlib.contextmanager
+def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: int) -> Iterator[utils.Tree]:
+    """`draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
+
+    Those batches always lack the newest rollout, so timing cannot change them.
+    """
+    with ThreadPoolExecutor(1) as sampler:
+        own = replay.ahead.pop(step).result() if step in replay.ahead else draw(step)
+        later = step + args.num_envs * args.num_steps
+        replay.ahead = {later: sampler.submit(draw, later)} if args.policy_lag else {}
+        yield own
+
+
 def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
-    updates = updates_due(args, replay, step)
-    if not updates or not process_allgather(replay.weights.any()).all():  # each needs a whole sequence
+
+    def draw(step: int) -> tuple[Array, Batch]:
+        rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
+        return replay.sample(rng, updates_due(args, replay, step), args.batch_size // args.num_processes)
+
+    if not updates_due(args, replay, step):
+        return state, {}
+    if not process_allgather(replay.weights.any()).all():  # each needs a whole sequence
         return state, {}
     began = time.perf_counter()
-    rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
-    keys, batches = replay.sample(rng, updates, args.batch_size // args.num_processes)
-    sampling = {"time/sampling": time.perf_counter() - began}
-    if args.num_processes > 1:  # each holds its own replay's part
-        batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
-    progress = step / args.total_timesteps
-    state, priorities, metrics = learn_on_mesh(mesh, utils.traced(args), network, state, batches, progress)
+    with drawn(args, replay, draw, step) as (keys, batches):
+        sampling = {"time/sampling": time.perf_counter() - began}
+        if args.num_processes > 1:  # each holds its own replay's part
+            batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
+        progress = step / args.total_timesteps
+        state, priorities, metrics = learn_on_mesh(
+            mesh, utils.traced(args), network, state, batches, progress
+        )
     own = np.split(np.asarray(priorities), args.num_processes, axis=1)[args.process_id]
     if np.isfinite(own).all():  # else the run ends, and may save its replay
         replay.prioritise(keys, own)
@@ -842,11 +878,11 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
                 actor.send(state.policy)
         deliveries, waits = receive(actors, run)
 
-        rollout = jax.tree.map(
-            lambda *x: np.concatenate(x, axis=1), *(delivery.rollout for delivery in deliveries)
-        )
+        parts = [delivery.rollout._replace(memory=None) for delivery in deliveries]
+        rollout = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *parts)
         utils.require_finite(rollout, "the rollout", run.step + cycle_steps)  # as replay may be saved
-        replay.add(rollout)
+        memories = jax.device_put([delivery.rollout.memory for delivery in deliveries], actors[0].device)
+        replay.add(rollout._replace(memory=jnp.concatenate(memories, axis=1)))
         state, metrics = learn_from_replay(args, network, mesh, state, replay, run.step)
         episodes = [episode for delivery in deliveries for episode in delivery.episodes]
         run.end_cycle(state, cycle_steps, metrics | waits, episodes)
@@ -904,17 +940,18 @@ def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
-def split_devices(args: Args, parts: int) -> Args:
+def split_devices(args: Args, parts: int, has_image: bool) -> Args:
     """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    # Of several accelerators all learn, and a quarter also act.
+    # Of several accelerators all learn, and a quarter also act. A vector is not worth the round trip.
+    if args.cpu_actors is AUTO:
+        args = replace(args, cpu_actors=not (has_image or args.actor_device_ids) and utils.can_use_cpu())
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    actor_ids = args.actor_device_ids or ids_that_divide(
-        args.num_envs // args.num_actor_threads, max(1, count // 4)
-    )
+    acting = 1 if args.cpu_actors else max(1, count // 4)
+    actor_ids = args.actor_device_ids or ids_that_divide(args.num_envs // args.num_actor_threads, acting)
     learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
@@ -969,7 +1006,7 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
-    args = split_devices(args, args.batch_size)
+    args = split_devices(args, args.batch_size, env.spaces.pixels)
     check(args, env)
     replay = Replay(args, env)
     state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "target_params")

@@ -20,7 +20,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -122,7 +123,9 @@ PRESETS = {  # what each changes of the defaults
         target_entropy_scale=0.5,
         cross_q=True,
     ),
-    "gpu": dict(num_envs=32, num_steps=8, updates_per_step=0.25, batch_size=1024),
+    "gpu": dict(num_envs=32, num_steps=8, updates_per_step=0.25, batch_size=1024, policy_lag=1),
+    # On top of "gpu". The host gathers each image of a batch, so a step is used as often as by default.
+    "gpu pixels": dict(updates_per_step=1 / 16, batch_size=256, tau=0.02),
 }
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins
 
@@ -437,6 +440,7 @@ class Replay:
         )
         self.steps, self.frames = make_rings(args, env.spaces, row, self.length, planes_per_step(env))
         self.added = np.zeros(1, np.int64)  # steps per env so far
+        self.ahead: dict[int, Future[utils.Tree]] = {}  # the next cycle's batches, by its first step
         self.oldest = np.zeros(args.num_envs // args.num_processes, np.int64)  # the first step that is whole
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -631,7 +635,8 @@ class Actor(threading.Thread):
 
 @contextlib.contextmanager
 def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
-    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    local = jax.local_devices(backend="cpu" if args.cpu_actors else None)
+    devices = [local[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
     indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
     actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
@@ -681,7 +686,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.scale_by_adam(b1=0.5 if args.cross_q else 0.9)
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(utils.quick_jit, static_argnames="network")
 def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
     torso_key, head_key, critics_key = jax.random.split(key, 3)
     features, torso = network.torso.init_with_output(torso_key, prepare(obs, None))
@@ -832,18 +837,35 @@ def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
     return int(end * args.updates_per_step / group) - int(step * args.updates_per_step / group)
 
 
+@contextlib.contextmanager
+def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: int) -> Iterator[utils.Tree]:
+    """`draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
+
+    Those batches always lack the newest rollout, so timing cannot change them.
+    """
+    with ThreadPoolExecutor(1) as sampler:
+        own = replay.ahead.pop(step).result() if step in replay.ahead else draw(step)
+        later = step + args.num_envs * args.num_steps
+        replay.ahead = {later: sampler.submit(draw, later)} if args.policy_lag else {}
+        yield own
+
+
 def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
     """All of a cycle's batches go to the devices at once, and all its updates are one call."""
-    groups = updates_due(args, replay, step, args.policy_frequency)
-    if not groups:
+
+    def draw(step: int) -> Batch:
+        groups = updates_due(args, replay, step, args.policy_frequency)
+        rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
+        return replay.sample(rng, (groups, args.policy_frequency, args.batch_size // args.num_processes))
+
+    if not updates_due(args, replay, step, args.policy_frequency):
         return state, {}
-    rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
-    batches = replay.sample(rng, (groups, args.policy_frequency, args.batch_size // args.num_processes))
-    if args.num_processes > 1:  # each holds its own replay's part
-        batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
-    return learn_on_mesh(mesh, utils.traced(args), network, state, batches, step / args.total_timesteps)
+    with drawn(args, replay, draw, step) as batches:
+        if args.num_processes > 1:  # each holds its own replay's part
+            batches = jax.make_array_from_process_local_data(NamedSharding(mesh, BY_SAMPLE), batches)
+        return learn_on_mesh(mesh, utils.traced(args), network, state, batches, step / args.total_timesteps)
 
 
 def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, run: utils.Run) -> None:
@@ -921,17 +943,18 @@ def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
-def split_devices(args: Args, parts: int) -> Args:
+def split_devices(args: Args, parts: int, has_image: bool) -> Args:
     """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    # Of several accelerators all learn, and a quarter also act.
+    # Of several accelerators all learn, and a quarter also act. A vector is not worth the round trip.
+    if args.cpu_actors is AUTO:
+        args = replace(args, cpu_actors=not (has_image or args.actor_device_ids) and utils.can_use_cpu())
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    actor_ids = args.actor_device_ids or ids_that_divide(
-        args.num_envs // args.num_actor_threads, max(1, count // 4)
-    )
+    acting = 1 if args.cpu_actors else max(1, count // 4)
+    actor_ids = args.actor_device_ids or ids_that_divide(args.num_envs // args.num_actor_threads, acting)
     learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
@@ -985,7 +1008,9 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, deterministic=True))
 
-    args = split_devices(args, args.batch_size)
+    if not env.spaces.pixels:
+        utils.fit_threads(args.batch_size, (env.spaces.blank_obs.vector.size, *args.hidden_sizes))
+    args = split_devices(args, args.batch_size, env.spaces.pixels)
     check(args, env)
     replay = Replay(args, env)
     learned = ["policy", "critics", "targets"] + ([] if "alpha" in args.given else ["log_alpha"])

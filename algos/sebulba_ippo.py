@@ -547,7 +547,8 @@ class Actor(threading.Thread):
 
 @contextlib.contextmanager
 def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
-    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    local = jax.local_devices(backend="cpu" if args.cpu_actors else None)
+    devices = [local[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
     indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
     actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
@@ -596,7 +597,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(utils.quick_jit, static_argnames="network")
 def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     obs = merge_axes(obs)
@@ -838,17 +839,18 @@ def threads_for(args: Args) -> int:
     return max(fitting, default=1)
 
 
-def split_devices(args: Args, parts: int) -> Args:
+def split_devices(args: Args, parts: int, has_image: bool) -> Args:
     """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    # Of several accelerators all learn, and a quarter also act.
+    # Of several accelerators all learn, and a quarter also act. A vector is not worth the round trip.
+    if args.cpu_actors is AUTO:
+        args = replace(args, cpu_actors=not (has_image or args.actor_device_ids) and utils.can_use_cpu())
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    actor_ids = args.actor_device_ids or ids_that_divide(
-        args.num_envs // args.num_actor_threads, max(1, count // 4)
-    )
+    acting = 1 if args.cpu_actors else max(1, count // 4)
+    actor_ids = args.actor_device_ids or ids_that_divide(args.num_envs // args.num_actor_threads, acting)
     learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
@@ -893,7 +895,8 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
 
     minibatch = args.num_envs * args.num_steps // args.num_minibatches
     threads = args.num_actor_threads
-    args = split_devices(replace(args, num_actor_threads=threads or 1), math.gcd(args.num_envs, minibatch))
+    args = replace(args, num_actor_threads=threads or 1)
+    args = split_devices(args, math.gcd(args.num_envs, minibatch), env.spaces.pixels)
     args = replace(args, num_actor_threads=threads or threads_for(args))
     if args.num_actor_threads * len(args.actor_device_ids) == 1:
         env = replace(env, worker=None)

@@ -590,7 +590,8 @@ class Actor(threading.Thread):
 
 @contextlib.contextmanager
 def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[list[Actor]]:
-    devices = [jax.local_devices()[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
+    local = jax.local_devices(backend="cpu" if args.cpu_actors else None)
+    devices = [local[i] for i in args.actor_device_ids for _ in range(args.num_actor_threads)]
     indices = np.arange(args.num_envs).reshape(args.num_processes, len(devices), -1)[args.process_id]
     actors = [Actor(args, env, device, own, first_step) for device, own in zip(devices, indices)]
     for actor in actors:
@@ -639,7 +640,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(utils.quick_jit, static_argnames="network")
 def init_state(
     args: Args, network: ActorCritic, obs: utils.Obs, past: Past, memory: Array, key: Array
 ) -> LearnerState:
@@ -870,17 +871,18 @@ def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
     )
 
 
-def split_devices(args: Args, parts: int) -> Args:
+def split_devices(args: Args, parts: int, has_image: bool) -> Args:
     """Fills in the device ids that were not given. An update divides into at most `parts` equal parts."""
 
     def ids_that_divide(work: int, limit: int) -> tuple[int, ...]:
         return tuple(range(max(n for n in range(1, limit + 1) if work // args.num_processes % n == 0)))
 
-    # Of several accelerators all learn, and a quarter also act.
+    # Of several accelerators all learn, and a quarter also act. A vector is not worth the round trip.
+    if args.cpu_actors is AUTO:
+        args = replace(args, cpu_actors=not (has_image or args.actor_device_ids) and utils.can_use_cpu())
     count = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    actor_ids = args.actor_device_ids or ids_that_divide(
-        args.num_envs // args.num_actor_threads, max(1, count // 4)
-    )
+    acting = 1 if args.cpu_actors else max(1, count // 4)
+    actor_ids = args.actor_device_ids or ids_that_divide(args.num_envs // args.num_actor_threads, acting)
     learner_ids = args.learner_device_ids or ids_that_divide(parts, count)
     return replace(args, actor_device_ids=actor_ids, learner_device_ids=learner_ids)
 
@@ -923,7 +925,7 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
         policy = saved_policy(args, env.spaces, saved)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
-    args = split_devices(args, max(1, args.num_envs // args.num_minibatches))
+    args = split_devices(args, max(1, args.num_envs // args.num_minibatches), env.spaces.pixels)
     check(args, env)
     state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "return_moments")
     with utils.Run(args, __file__, state, env.spaces, on_evaluation) as run:

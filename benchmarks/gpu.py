@@ -3,7 +3,7 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py sebulba_ppo --flags '--num-actor-threads 2'
 
-It takes under 8 minutes and needs no envpool. On a CPU it leaves the preset out.
+It takes under 10 minutes and needs no envpool. On a CPU it leaves the preset out.
 """
 
 import json
@@ -50,6 +50,14 @@ CASES = {
         "random_vector_env",
         lambda f: f["updates_per_step"] * sac_flops(3, 1, f["batch_size"]),
         "--learning-starts 1024",
+    ),
+    "sac-pixels": Case(
+        "tasks:breakout",
+        "random_vector_env",
+        lambda f: (
+            f["updates_per_step"] * f["batch_size"] * (training_flops(CNN) + 4 * sum(CNN)) + 2 * sum(CNN)
+        ),
+        "--learning-starts 512 --buffer-size 100000",
     ),
     "r2d2": Case(
         "tasks:breakout",
@@ -99,7 +107,7 @@ def main(names: tuple[str, ...] = (), /, flags: str = "") -> None:
     """Measures scripts.
 
     Args:
-        names: of scripts; by default all
+        names: of scripts, or sac-pixels; by default all
         flags: for each of them, to try a setting
     """
     if set(names) - set(CASES):
@@ -116,7 +124,8 @@ def main(names: tuple[str, ...] = (), /, flags: str = "") -> None:
         print(f"| {' | '.join(heads)} |\n{'| --- ' * len(heads)}|")
         for name in names or CASES:
             case = CASES[name]
-            command = ours(name, f"--env-id {case.env_id} {ENDLESS} {preset} {case.flags} {flags}")
+            script = name.removesuffix("-pixels")
+            command = ours(script, f"--env-id {case.env_id} {ENDLESS} {preset} {case.flags} {flags}")
             own = sample(command, cache, 10, 60, "losses/policy_norm")
             if math.isnan(own.speed):
                 print(f"| {name} | under three cycles of learning in a minute |", flush=True)

@@ -194,9 +194,9 @@ def run_all(runs: list[list[str]], jobs: int = 1) -> int:
     """The exit status. A run that fails does not hold up the others; one that is stopped ends the suite."""
     search_path = os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
-    if jobs > 1:  # each takes its share of XLA's threads, and leaves the others room on a GPU
+    if jobs > 1:  # each takes its share of XLA's threads
         threads = str(max(1, (os.cpu_count() or 1) // jobs))
-        environment = {"PJRT_NPROC": threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment
+        environment = {"PJRT_NPROC": threads} | environment
     stops: list[int] = []  # exit statuses that tell of a signal
     started: list[subprocess.Popen[str]] = []
     starting = threading.RLock()

@@ -177,6 +177,35 @@ def sbx_sac(args: Any, log: Log) -> None:
     run_sac(SAC, args, log)
 
 
+def rltools(args: Any, log: Log, name: str, stride: int, **options: Any) -> None:
+    """On Gymnasium's env, with 64 x 64 ReLU networks. Each call of its `step` makes `stride` env steps."""
+    import gymnasium as gym
+    import rltools
+
+    def make_env() -> Any:  # RLtools takes no other bounds
+        return gym.wrappers.RescaleAction(gym.make(args.env_id), -1, 1)
+
+    interface = f"{args.peer}_{args.num_envs}"  # each has its own compiled module
+    module = getattr(rltools, name)(make_env, enable_evaluation=False, interface_name=interface, **options)
+    state = module.State(args.seed)
+    for step in range(stride, args.total_timesteps + 1, stride):
+        state.step()
+        if step % 256 == 0:
+            log.cycle(step)
+
+
+def rltools_ppo(args: Any, log: Log) -> None:
+    steps = args.num_envs * args.num_steps
+    sizes = {"N_ENVIRONMENTS": args.num_envs, "ON_POLICY_RUNNER_STEPS_PER_ENV": args.num_steps}
+    sizes |= {"N_EPOCHS": args.update_epochs, "BATCH_SIZE": steps // args.num_minibatches}
+    rltools(args, log, "PPO", steps, TOTAL_STEP_LIMIT=args.total_timesteps, **sizes)
+
+
+def rltools_sac(args: Any, log: Log) -> None:
+    """Its defaults: one env, and an update of critics and actor on 100 samples at each step."""
+    rltools(args, log, "SAC", 1, STEP_LIMIT=args.total_timesteps)
+
+
 def matmul(args: Any, log: Log) -> None:
     """The machine's limit for a learner: large float32 products in JAX. A step is one GFLOP."""
     import jax
@@ -280,7 +309,7 @@ def random_teams(args: Any, log: Log) -> None:
         time.sleep(0.1)
 
 
-LIBRARIES = sb3_ppo, sb3_recurrent_ppo, rejax_ppo, sb3_sac, sbx_sac
+LIBRARIES = sb3_ppo, sb3_recurrent_ppo, rejax_ppo, sb3_sac, sbx_sac, rltools_ppo, rltools_sac
 LIMITS = matmul, limit, random_vector_env, random_gymnax, random_teams
 PEERS = {peer.__name__: peer for peer in (*LIBRARIES, *LIMITS)}
 
@@ -293,6 +322,8 @@ if __name__ == "__main__":
     parser.add_argument("--num-envs", type=int, default=1)
     parser.add_argument("--envpool", action="store_true")
     parser.add_argument("--flops", type=float, default=0)
+    parser.add_argument("--num-steps", type=int, default=128)
+    parser.add_argument("--update-epochs", type=int, default=4)
     parser.add_argument("--num-minibatches", type=int, default=4)
     parser.add_argument("--num-seeds", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)

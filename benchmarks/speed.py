@@ -76,6 +76,13 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     def teams(flags: str) -> dict[str, list[str]]:
         return {"limit": peer("random_teams", flags), "sebulba_ippo": ours("sebulba_ippo", flags)}
 
+    def small_ppo(sizes: str) -> dict[str, list[str]]:
+        flags = f"--env-id Pendulum-v1 --total-timesteps 163840 {sizes}"
+        own = f"{flags} --env-backend gymnasium --hidden-sizes 64 64 --relu"
+        return {"RLtools": peer("rltools_ppo", flags), "sebulba_ppo": ours("sebulba_ppo", own)}
+
+    small_sac = "--env-backend gymnasium --hidden-sizes 64 64 --batch-size 100 --learning-starts 100"
+    pendulum = "--env-id Pendulum-v1 --total-timesteps 12288"
     remote = "--env-id tasks:remote_cartpole --num-envs 4 --num-steps 64 --total-timesteps 3072"
     remote += " --hidden-sizes 512 512 --update-epochs 10"
     busy = "--env-id tasks:busy_cartpole --total-timesteps 4096"
@@ -92,8 +99,15 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         "cartpole": {
             "SB3 on envpool": peer("sb3_ppo", f"{cartpole} 25600 --envpool"),
             "SB3": peer("sb3_ppo", f"{cartpole} 25600"),
+            "sebulba_ppo on Gymnasium": ours("sebulba_ppo", f"{cartpole} 102400 --env-backend gymnasium"),
             "sebulba_ppo": ours("sebulba_ppo", f"{cartpole} 102400"),
             "limit": peer("limit", f"{cartpole} 102400 --flops {pole_flops}"),
+        },
+        "pendulum-4-envs": small_ppo("--num-envs 4 --num-steps 1024 --update-epochs 2 --num-minibatches 16"),
+        "pendulum-64-envs": small_ppo("--num-envs 64 --num-steps 64 --update-epochs 10 --num-minibatches 64"),
+        "pendulum-sac": {
+            "RLtools": peer("rltools_sac", pendulum),
+            "sac": ours("sac", f"{pendulum} {small_sac}"),
         },
         "rnn-cartpole": {
             "sb3-contrib": peer("sb3_recurrent_ppo", "--num-envs 16 --total-timesteps 16384"),

@@ -1,14 +1,17 @@
 """What is there for a GPU, as far as CPU devices can show it."""
 
+import os
+import threading
+
 import jax
 import numpy as np
 import pytest
-from cleanpod import r2d2
+from cleanpod import r2d2, sac
 from cleanpod import sebulba_ppo as ppo
 
 import cleanpod_utils as utils
-from cleanpod_utils import advice
-from harness import QUICK, call, module_of, parsed, settled
+from cleanpod_utils import advice, cpu
+from harness import QUICK, assert_same_state, call, module_of, parsed, settled
 
 
 def test_a_preset_wins_over_the_table_and_a_flag_over_both():
@@ -77,3 +80,72 @@ def test_images_cross_to_the_devices_once_as_bytes(monkeypatch):
     (obs,) = learned
     assert obs.dtype == np.uint8 and obs.shape == (8, 2, 4, 52, 52)
     assert sum(x.nbytes for x in crossed) == obs.nbytes and {x.shape for x in crossed} == {(1, 4, 52, 52)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_image", "acting"), [("", False, 3), ("", True, 0), ("--actor-device-ids 1", False, 1)]
+)
+def test_vectors_are_acted_on_by_the_cpu_and_images_by_an_accelerator(flags, has_image, acting, monkeypatch):
+    """Devices 0 and 1 stand for GPUs, and device 3 for the CPU."""
+    args, env = settled("sebulba_ppo", f"{QUICK['sebulba_ppo']} {flags}")
+    devices = jax.devices()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_device_count", lambda: 2)
+    monkeypatch.setattr(
+        jax, "local_devices", lambda backend: devices[3:] if backend == "cpu" else devices[:2]
+    )
+    args = ppo.split_devices(args, 4, has_image)
+    with ppo.start_actors(args, env, 0) as (actor,):
+        assert actor.device == devices[acting] and args.learner_device_ids == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "preallocates"),
+    [({}, "false"), ({"PREALLOCATE": "true"}, "true"), ({"MEM_FRACTION": "0.4"}, None)],
+)
+def test_a_gpu_is_allocated_on_demand_unless_the_user_has_chosen(given, preallocates, monkeypatch):
+    monkeypatch.setattr(os, "environ", {f"XLA_PYTHON_CLIENT_{name}": x for name, x in given.items()})
+    cpu.allocate_on_demand()
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocates
+
+
+def test_the_gpu_preset_of_sac_gathers_no_more_images_a_step_than_its_defaults():
+    usual, gpu = (
+        utils.fill_defaults(sac.Args(preset=preset), "pixels", sac.DEFAULTS, sac.PRESETS)
+        for preset in ("textbook", "gpu")
+    )
+    assert gpu.updates_per_step * gpu.batch_size == usual.updates_per_step * usual.batch_size
+
+
+@pytest.mark.parametrize("name", ["sac", "r2d2"])
+def test_with_a_policy_lag_sampling_overlaps_learning_and_a_run_repeats(name, monkeypatch):
+    script, flags = module_of(name), f"{QUICK[name]} --policy-lag 1"
+    call(name, f"{flags} --run-dir free")
+    meeting, sample, learn = threading.Barrier(2, timeout=20), script.Replay.sample, script.learn_on_mesh
+
+    def sample_beside_the_learner(*inputs):
+        if threading.current_thread() is not threading.main_thread():
+            meeting.wait()
+        return sample(*inputs)
+
+    def learn_beside_the_sampler(*inputs):
+        meeting.wait()
+        return learn(*inputs)
+
+    monkeypatch.setattr(script.Replay, "sample", sample_beside_the_learner)
+    monkeypatch.setattr(script, "learn_on_mesh", learn_beside_the_sampler)
+    call(name, f"{flags} --run-dir held")
+    assert_same_state("free", "held")
+
+
+def test_r2d2_fetches_its_memory_only_where_a_sequence_starts(monkeypatch):
+    fetched, fetch = [], r2d2.fetch
+
+    def counting_fetch(memory, times, envs):
+        assert isinstance(memory, jax.Array)
+        fetched.append(len(times))
+        return fetch(memory, times, envs)
+
+    monkeypatch.setattr(r2d2, "fetch", counting_fetch)
+    call("r2d2", QUICK["r2d2"])
+    assert len(fetched) == 8 and sum(fetched) == pytest.approx(1024 / 10, abs=4)  # the stride is 10

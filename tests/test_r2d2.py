@@ -177,7 +177,8 @@ def test_replay_equals_a_list(image, seed, monkeypatch):
             rows = lists[action % 2]
             start = [row and row.get("action") for row in rows].index(action) - offset
             assert start % 3 == 0 and len(rows) - 30 <= start <= len(rows) - 12
-            assert batch.memory[0, n] == (rows[start] or {}).get("action", 0)
+            first = rows[start] or {"action": 0}
+            assert not first.get("is_step", True) or batch.memory[0, n] == first["action"]
             for t, row in enumerate(rows[start : start + 12]):
                 expected = row or {"is_step": False}
                 assert all(

@@ -40,5 +40,5 @@ from .limits import bytes_of, require_memory, require_multiple
 
 # Arrays and devices.
 from .arrays import Array, Tree, named_leaves, require_finite
-from .calls import bind  # a cheap call of a compiled policy
-from .cpu import make_cpu_devices
+from .calls import bind, quick_jit  # a cheap call of a policy; a cheap compilation
+from .cpu import can_use_cpu, fit_threads, make_cpu_devices

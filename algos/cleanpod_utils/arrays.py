@@ -46,12 +46,6 @@ def first_not_finite(arrays: Mapping[str, Array]) -> str | None:
     return next((name for name, x in floats_of(arrays).items() if not np.isfinite(x).all()), None)
 
 
-@jax.jit
-def is_finite(tree: Tree) -> jax.Array:
-    """On the devices, so that no array has to move."""
-    return jnp.array([jnp.isfinite(x).all() for x in floats_of(named_leaves(tree)).values()]).all()
-
-
 def not_finite(problem: str, step: int) -> NoReturn:
     raise FloatingPointError(
         f"{problem} at step {step}; the checkpoints before it are kept. Look for NaN, inf or huge numbers "

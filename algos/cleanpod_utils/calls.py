@@ -1,4 +1,4 @@
-"""Makes the call of a small network cheap. Most of its time goes into handling arguments, not into maths."""
+"""Two kinds of `jit`, for programs whose time goes into handling arguments or into compiling, not maths."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 
 from .arrays import Tree
@@ -39,3 +40,21 @@ def compiled(function: Callable[..., Any], network: Hashable, tree: Any, shapes:
         return function(network, tree.unflatten(leaves), *inputs)
 
     return jax.jit(call)
+
+
+def quick_jit(function: Callable[..., Any], static_argnames: str | tuple[str, ...] = ()) -> Any:
+    """`jax.jit` for work that is seldom done. A CPU compiles it in a third of the time, to slower code."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if jaxlib.__version__.startswith("0.10."):  # later ones have dropped this option
+        options["xla_cpu_use_fusion_emitters"] = False
+    usual = jax.jit(function, static_argnames=static_argnames)
+    quick = jax.jit(usual, static_argnames=static_argnames, compiler_options=options)
+
+    @functools.wraps(function)
+    def call(*inputs: Any) -> Any:
+        is_nested = any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)
+        )  # it takes no options
+        return usual(*inputs) if is_nested or jax.default_backend() != "cpu" else quick(*inputs)
+
+    return call

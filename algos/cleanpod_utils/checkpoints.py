@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 import jax
 import numpy as np
 
-from . import flags, migrations
+from . import cpu, flags, migrations
 from .arrays import Tree, first_not_finite, named_leaves
 from .envs.spaces import Spaces
 from .envs.team_spaces import TeamSpaces
@@ -130,6 +130,7 @@ def to_resume(folder: Path, quiet: bool = False) -> Checkpoint | None:
 
 def load_checkpoint(run_dir: str | Path, script: str | None, best: bool = False) -> Checkpoint:
     """The newest checkpoint that loads, or the one with the best evaluation."""
+    cpu.allocate_on_demand()  # as a policy may be loaded beside the run that trains it
     folder = Path(run_dir).expanduser()
     read_info(folder, script)
     files = checkpoint_files(folder)

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,25 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
+from . import stops
+
 CACHE_BYTES = 500_000_000
+SMALL_PRODUCT = 2**21  # multiplications
 JAX_RULES = dict(mlir._platform_specific_lowerings["cpu"])  # how JAX itself hands operations to XLA
+
+
+def set_xla_flag(name: str, value: str) -> None:
+    """Unless the user has."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if name not in flags:
+        os.environ["XLA_FLAGS"] = f"--{name}={value} {flags}"
 
 
 def tune() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # a hand-over costs more than a small policy
-    xla_flags = os.environ.get("XLA_FLAGS", "")
-    if "ynn_fusion_type" not in xla_flags:  # Eigen convolves faster
-        os.environ["XLA_FLAGS"] = (
-            f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution {xla_flags}"
-        )
+    set_xla_flag("xla_cpu_experimental_ynn_fusion_type", "-individual_convolution")  # Eigen convolves faster
+    if not (find_spec("jax_plugins") or find_spec("libtpu")):  # as it would hold for accelerators too
+        set_xla_flag("xla_backend_optimization_level", "1")  # higher ones compile for longer, to no gain
     mlir.register_lowering(lax.dot_general_p, lower_product, "cpu")
     mlir.register_lowering(lax.conv_general_dilated_p, lower_convolution, "cpu")
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
@@ -30,6 +41,12 @@ def tune() -> None:
         libc.mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         libc.mallopt(-4, 0)  # M_MMAP_MAX
         libc.mallopt(-8, 1)  # M_ARENA_MAX
+
+
+def allocate_on_demand() -> None:
+    """JAX would take 75% of a GPU at its start, and so leave too little for another run or an evaluation."""
+    if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_")) for name in os.environ):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 def cache_programs() -> None:
@@ -42,6 +59,21 @@ def cache_programs() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         if jax.config.values["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+
+
+def fit_threads(rows: int, widths: Sequence[int]) -> None:
+    """For updates on batches of `rows`, through layers of these widths. It must come before JAX's first work.
+
+    XLA hands each operation to a pool of threads, which costs more than a small one takes.
+    """
+    is_small = rows * max((a * b for a, b in itertools.pairwise(widths)), default=0) <= SMALL_PRODUCT
+    if is_small and stops.owns_process:  # and not in a sweep, where it would hold for larger runs too
+        os.environ.setdefault("PJRT_NPROC", "1")
+
+
+def can_use_cpu() -> bool:
+    """JAX_PLATFORMS=cuda hides it."""
+    return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
 def make_cpu_devices(count: int) -> None:

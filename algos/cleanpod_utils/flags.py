@@ -85,7 +85,8 @@ class HostArgs(RunArgs):
     frame_stack: Annotated[int, (1, 1000)] = 1  # the network sees this many of the latest observations
     policy_lag: Annotated[int, (0, 1)] = AUTO  # 0: actors and learner take turns; 1: they overlap
     num_actor_threads: Count = 1  # per actor device
-    actor_device_ids: tuple[int, ...] = AUTO  # by default the CPU, or a quarter of the accelerators
+    actor_device_ids: tuple[int, ...] = AUTO  # by default one CPU device, or a quarter of the accelerators
+    cpu_actors: bool = AUTO  # act on the CPU beside accelerators that learn; by default if there is no image
     worker_processes: bool = False  # each actor thread steps its envs in a process of its own
 
 
@@ -105,7 +106,7 @@ OPTIONS = ("env_kwargs", "eval_env_kwargs")
 NOT_SAVED = "<not saved: "
 PATHS = {"run_dir", "resume", "evaluate", "episodes_csv"}
 JOB = {"coordinator", "num_processes", "process_id", "slurm", "join_timeout"}
-LAYOUT = {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes"}
+LAYOUT = {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes", "cpu_actors"}
 LAUNCH = PATHS | JOB | LAYOUT | {"auto_resume"}  # never restored from a folder
 SOURCE = {"init_from", "best"}
 LOGGING = {"exp_name", "checkpoint_every", "eval_every", "capture_video", "track"}

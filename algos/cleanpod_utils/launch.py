@@ -34,6 +34,7 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     require_one_mode(args)
 
     cpu.tune()
+    cpu.allocate_on_demand()
     device_ids = [args.learner_device_ids, args.actor_device_ids if isinstance(args, HostArgs) else None]
     highest = max((i for chosen in device_ids for i in chosen or ()), default=0)
     if highest < max(8, os.cpu_count() or 1):
@@ -49,6 +50,8 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     args, saved = (
         with_saved_run(args, given, script) if args.num_processes == 1 else from_leader(args, given, script)
     )
+    cure = "JAX_PLATFORMS hides the CPU; add cpu to it, or leave out --cpu-actors."
+    require(not (isinstance(args, HostArgs) and args.cpu_actors) or cpu.can_use_cpu(), cure)
     relies = args.target_return is not None or args.patience or args.capture_video
     cure = "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes."
     require(args.eval_episodes or not relies, cure)

@@ -17,11 +17,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsFloat
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 from . import advice, checkpoints, folders, history, jobs, logs, replay_file
-from .arrays import is_finite, not_finite, require_finite
+from .arrays import floats_of, named_leaves, not_finite, require_finite
+from .calls import quick_jit
 from .checkpoints import State
 from .envs.host import Episode, HostEnv
 from .errors import SaveError, require, warn
@@ -41,6 +43,12 @@ def task_of(args: RunArgs) -> Any:
     saved = saved_form(args)
     sides = ("opponents", "opponent_policy") if isinstance(args, TeamArgs) else ()
     return json.loads(to_json([saved[name] for name in ("env_id", *OPTIONS, *sides)]))
+
+
+@quick_jit
+def is_finite(state: Any) -> Any:
+    """On the devices, so that no array has to move."""
+    return jnp.isfinite(jnp.concatenate([x.ravel() for x in floats_of(named_leaves(state)).values()])).all()
 
 
 class Run(Generic[State]):

@@ -26,7 +26,7 @@ class JaxEnv:
     def __init__(self, simulator: Simulator, spaces: Spaces, recipe: object) -> None:
         self.simulator = simulator
         self.spaces = spaces
-        self.resets_drawn = simulator.resets_drawn
+        self.steps_per_reset = simulator.steps_per_reset
         self.for_evaluation = self
         self.identity = recipe, to_json(dataclasses.asdict(spaces))  # so that a sweep compiles once
         is_grid = not spaces.pixels and any(len(part["shape"]) == 3 for part in spaces.parts)

@@ -40,7 +40,7 @@ class Simulator:
 
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
-    resets_drawn = 0  # first states that an env takes in turn in a rollout; 0 is a new one at each step
+    steps_per_reset = 1  # an env draws a first state for each this many steps of a rollout, and at least one
     resets_itself = False  # and then has the final observation in its `info`
     masks: Callable[[Tree], Array] | None = None  # of a state, if the mask is not in the observation
 
@@ -147,11 +147,16 @@ def task_of(env_id: str, known: Any) -> str:
 class Playground(Simulator):
     """Its envs have no time limit: that is `episode_length` of their settings, which trainers apply."""
 
-    resets_drawn = 8  # a first state costs as much as a step
+    steps_per_reset = 16  # a first state costs as much as a step
 
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         registry = package("mujoco_playground", "playground").registry
-        options = {"impl": "jax"} | kwargs  # Warp's data has no batch axis
+        cure = "Anakin needs a batch axis, which Warp's data lacks; leave impl out of --env-kwargs."
+        require(kwargs.get("impl", "jax") == "jax", cure)
+        print(f"{env_id} runs with impl=jax, not Playground's default of warp")
+        options = {"impl": "jax"} | kwargs
+        if not jax.config.values["jax_default_matmul_precision"]:  # Playground's advice for Ampere and later
+            jax.config.update("jax_default_matmul_precision", "highest")
         self.env = registry.load(task_of(env_id, registry.ALL_ENVS), config_overrides=options)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.first_raw().shape)
         self.action_space = gym.spaces.Box(-1, 1, (self.env.action_size,))
@@ -177,7 +182,7 @@ class Playground(Simulator):
 class Craftax(Simulator):
     """Its one flag covers death and the time limit."""
 
-    resets_drawn = 4  # a world takes far longer to make than a step, and an episode lasts over 100
+    steps_per_reset = 32  # a world takes far longer to make than a step, and an episode lasts over 100
 
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         names = [f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")]

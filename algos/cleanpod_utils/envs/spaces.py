@@ -251,7 +251,7 @@ class Spaces:
         if not self.discrete:
             scaled = self.centre + self.scale * chosen.reshape(-1, *self.low.shape)
             chosen = xp.minimum(xp.maximum(scaled, self.low), self.high)
-            chosen = chosen.astype(self.low.dtype) if xp is np else chosen
+            chosen = chosen.astype(self.low.dtype, copy=False) if xp is np else chosen
         elif "tree" not in self.action:
             return chosen[:, 0].astype(np.int64 if xp is np else np.int32) + self.action["start"]
         elif self.action["joint"]:

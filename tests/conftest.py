@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -28,6 +29,8 @@ def pytest_configure():
 
     utils.start(sebulba_ppo.Args(), sebulba_ppo.__file__)
     jax.devices()  # which fixes their number
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's stacks are deep
+    gc.set_threshold(50_000)  # as a script does
 
 
 def pytest_unconfigure():

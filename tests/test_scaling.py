@@ -176,7 +176,7 @@ def test_the_default_layout_uses_the_accelerators_that_can_share_an_update(
     backend, shares, learners, monkeypatch
 ):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    args = sebulba_ppo.split_devices(sebulba_ppo.Args(num_envs=8), shares)
+    args = sebulba_ppo.split_devices(sebulba_ppo.Args(num_envs=8), shares, has_image=True)
     assert (
         args.actor_device_ids == (0,)
         and sebulba_ppo.learner_mesh(args).devices.tolist() == jax.devices()[:learners]

@@ -19,7 +19,7 @@ import pytest
 from cleanpod_command import export
 
 import cleanpod_utils as utils
-from cleanpod_utils import replay_file
+from cleanpod_utils import checkpoints, replay_file
 from harness import assert_one_curve, call, contents, examples, latest, module_of, series, settled
 
 STORED = Path(__file__).with_name("stored")
@@ -138,3 +138,13 @@ def test_a_flag_that_came_later_cannot_change_a_stored_network(stored):
         call("r2d2", "--resume run --motion-gain 2")
     call("r2d2", "--resume run --preset fast --total-timesteps 513 --eval-episodes 0")
     assert latest("run").meta["args"].items() >= {("motion_gain", 0), ("adam_eps", 1e-3)}
+
+
+def test_a_stored_best_is_kept_where_a_later_checkpoint_of_equal_score_is_gone():
+    """The releases kept the first of equal scores."""
+    Path("checkpoints").mkdir()
+    meta = {"earlier_tasks": [], "evaluations": [(1, 5.0)]}
+    checkpoints.save(Path(), {}, meta | {"step": 1})
+    for step in range(3, 7):
+        checkpoints.save(Path(), {}, meta | {"step": step, "evaluations": [(1, 5.0), (2, 5.0), (3, 4.0)]})
+    assert list(checkpoints.checkpoint_files(Path())) == [6, 5, 4, 1]

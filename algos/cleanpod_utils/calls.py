@@ -44,17 +44,16 @@ def compiled(function: Callable[..., Any], network: Hashable, tree: Any, shapes:
 
 def quick_jit(function: Callable[..., Any], static_argnames: str | tuple[str, ...] = ()) -> Any:
     """`jax.jit` for work that is seldom done. A CPU compiles it in a third of the time, to slower code."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
-    if jaxlib.__version__.startswith("0.10."):  # later ones have dropped this option
-        options["xla_cpu_use_fusion_emitters"] = False
     usual = jax.jit(function, static_argnames=static_argnames)
+    if not jaxlib.__version__.startswith("0.10."):  # later ones have dropped the option
+        return usual
+    options = {"xla_cpu_use_fusion_emitters": False}
     quick = jax.jit(usual, static_argnames=static_argnames, compiler_options=options)
 
     @functools.wraps(function)
     def call(*inputs: Any) -> Any:
-        is_nested = any(
-            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)
-        )  # it takes no options
+        # A nested `jit` takes no options.
+        is_nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
         return usual(*inputs) if is_nested or jax.default_backend() != "cpu" else quick(*inputs)
 
     return call

@@ -77,9 +77,12 @@ def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:
     arrays = jax.device_get(named_leaves(state))
     with replacing(folder / f"checkpoints/step_{meta['step']:012d}.npz") as file:
         np.savez(file, meta=to_json({"format": FORMAT, "arrays": sorted(arrays), **meta}), **arrays)
-    best = [best_first(task)[0] for task in (*meta["earlier_tasks"], meta["evaluations"]) if task]
-    for old in sorted(folder.glob(f"checkpoints/step_{'[0-9]' * 12}.npz"))[:-KEPT]:
-        if int(old.stem.removeprefix("step_")) not in best:
+    files = sorted(folder.glob(f"checkpoints/step_{'[0-9]' * 12}.npz"))
+    steps = [int(file.stem.removeprefix("step_")) for file in files]
+    tasks = (*meta["earlier_tasks"], meta["evaluations"])
+    best = [next((step for step in best_first(task) if step in steps), None) for task in tasks]
+    for step, old in zip(steps, files[:-KEPT]):
+        if step not in best:
             old.unlink()
 
 
@@ -139,5 +142,7 @@ def load_checkpoint(run_dir: str | Path, script: str | None, best: bool = False)
     if not best:
         return latest
     ranked = best_first(latest.meta["evaluations"])
+    if latest.meta["format"] < 3:  # in which the first of equal scores is the best
+        ranked = [step for step, _ in sorted(latest.meta["evaluations"], key=lambda pair: -pair[1])]
     require(ranked, f"{folder} was never evaluated, so it has no best policy; leave out --best.")
     return first_intact(files[step] for step in ranked if step in files)

@@ -42,7 +42,7 @@ def shown_default(flag: dataclasses.Field[Any], defaults: Defaults, presets: Pre
     return ", ".join(f"{name} {value}" for name, value in values) or "not set"
 
 
-def optional_flags(cls: Any, defaults: Defaults, presets: Presets) -> Any:
+def optional_flags(cls: Any, defaults: Defaults, presets: Presets, with_help: bool) -> Any:
     """A dataclass's flags as a dict's optional keys, so that tyro returns only those that were given."""
     kinds = get_type_hints(cls, include_extras=True)
     own_first = [name for base in cls.__mro__ for name in vars(base).get("__annotations__", ())]
@@ -50,11 +50,11 @@ def optional_flags(cls: Any, defaults: Defaults, presets: Presets) -> Any:
     for flag in sorted(dataclasses.fields(cls), key=lambda flag: own_first.index(flag.name)):
         kind = kinds[flag.name]
         if dataclasses.is_dataclass(kind):
-            keys[flag.name] = optional_flags(kind, {}, {})
+            keys[flag.name] = optional_flags(kind, {}, {}, with_help)
         elif flag.init and flag.name != "given":
             kind = Annotated[object, OPTIONS] if kind == dict[str, Any] else kind
             hint = f"(default: {shown_default(flag, defaults, presets)})"
-            purpose = get_field_docstring(cls, flag.name, ())
+            purpose = get_field_docstring(cls, flag.name, ()) if with_help else None  # it parses the source
             keys[flag.name] = Annotated[kind, tyro.conf.arg(help=purpose, help_behavior_hint=hint)]
     return TypedDict(cls.__name__, keys, total=False)  # type: ignore[operator]
 
@@ -63,7 +63,7 @@ def parse_flags(cls: type[Args], argv: Sequence[str], defaults: Defaults, preset
     registry = ConstructorRegistry()
     registry.primitive_rule(lambda info: COUNT if info.type is int else None)
     description = sys.modules[cls.__module__].__doc__
-    keys = optional_flags(cls, defaults, presets)
+    keys = optional_flags(cls, defaults, presets, with_help="-h" in argv or "--help" in argv)
     try:
         given = tyro.cli(keys, args=argv, registry=registry, description=description)
     except BrokenPipeError:  # --help | head

@@ -31,6 +31,7 @@ QUICK = {  # a run of 8 cycles
     "sebulba_ippo": SHORT.replace("CartPole-v1", "toy_teams:TwoPoles-v0"),
 }
 ENDLESS = "--total-timesteps 1e9"
+SAME_DEVICES = {"JAX_NUM_CPU_DEVICES": "4"}  # so that a launch finds what the tests have compiled
 
 
 def module_of(script):

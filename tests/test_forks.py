@@ -96,10 +96,9 @@ def test_the_documented_v_trace_equals_the_papers_sum_and_learns_under_a_lag(mon
 
 USERS_ENV = """import gymnasium as gym
 from utils import GAME
-import toy_jax_envs, toy_teams
 def make(): return gym.make(GAME)
-def make_in_jax(): return toy_jax_envs.Toy()
-def make_team(): return toy_teams.TwoPoles()"""
+def make_in_jax(): import gymnax; return gymnax.make(GAME)[0]
+def make_team(): import toy_teams; return toy_teams.TwoPoles()"""
 
 
 @pytest.mark.parametrize("script", QUICK)
@@ -117,7 +116,11 @@ def test_a_lone_copy_trains_beside_a_utils_of_the_users_and_with_any_new_flag(sc
     make = {"anakin_ppo": "make_in_jax", "sebulba_ippo": "make_team"}.get(script, "make")
     screen, terminal = pty.openpty()
     status, _ = harness.shell(
-        Path("mine.py"), f"{QUICK[script]} --env-id my_env:{make}", stdout=terminal, cwd="project"
+        Path("mine.py"),
+        f"{QUICK[script]} --env-id my_env:{make}",
+        stdout=terminal,
+        cwd="project",
+        env=harness.SAME_DEVICES,
     )
     shown = os.read(screen, 10_000).decode()
     os.close(screen), os.close(terminal)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness import ROOT, SHORT, shell
+from harness import ROOT, SAME_DEVICES, SHORT, shell
 
 
 def test_forks_share_a_folder_with_a_utils_of_the_users_and_overwrite_nothing():
@@ -27,7 +27,9 @@ def test_a_fork_is_frozen_and_is_exported_with_its_own_shared_code():
     shell("cleanpod", "fork sebulba_ppo frozen")
     with open("frozen/cleanpod_utils/__init__.py", "a") as file:
         file.write("print('my own copy')")
-    status, output = shell(Path("frozen/sebulba_ppo.py"), f"{SHORT} --total-timesteps 128 --run-dir run")
+    status, output = shell(
+        Path("frozen/sebulba_ppo.py"), f"{SHORT} --total-timesteps 128 --run-dir run", env=SAME_DEVICES
+    )
     assert status == 0 and "my own copy" in output
     status, output = shell("cleanpod", "export run policy.onnx --script frozen/sebulba_ppo.py")
     assert status == 0 and "my own copy" in output and Path("policy.onnx").exists()

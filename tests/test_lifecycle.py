@@ -32,7 +32,7 @@ def start(flags=""):
 def test_evaluate_ends_with_the_return_and_writes_nothing():
     result = start()
     before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
-    status, output = shell("--evaluate run")
+    status, output = shell("--evaluate run", env=harness.SAME_DEVICES)
     assert (status, output.splitlines()[-1]) == (0, f"eval/return {result.eval_returns[-1]}")
     assert before == {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
 
@@ -43,7 +43,9 @@ def test_a_full_disk_is_reported_and_the_run_resumes():
     def fill_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))  # room for all but a checkpoint
 
-    status, output = shell("--resume run --total-timesteps 1280", preexec_fn=fill_disk)
+    status, output = shell(
+        "--resume run --total-timesteps 1280", preexec_fn=fill_disk, env=harness.SAME_DEVICES
+    )
     assert status == 1 and "Make room, then use --resume" in output and "Traceback" not in output
     assert latest("run").meta["step"] == 1024
     assert call("--resume run").steps == 1280

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
 import toy_wrapped
-from harness import QUICK, call, examples, latest, module_of, series, settled
+from harness import QUICK, call, examples, latest, module_of, series, settled, shell
 
 SINGLE = ["sebulba_ppo", "sebulba_ppo_rnn", "sac", "r2d2"]
 LEARN = {
@@ -187,10 +187,11 @@ def test_the_line_on_how_to_go_on_is_a_command_that_works(monkeypatch, capsys):
     assert shlex.split(flags)[:2] == ["--resume", "my run"] and call("sebulba_ppo", flags).steps == 1024
 
 
-def test_discrete_sac_swings_acrobot_up_with_a_bounded_temperature():
-    flags = "--env-id Acrobot-v1 --target-return -150 --eval-every 2000 --run-dir run"
-    result = call("sac", flags)
-    assert result.eval_returns[-1] >= -150 and result.steps < 30_000
+def test_discrete_sac_swings_acrobot_up_with_a_bounded_temperature(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+    status, _ = shell("sac", "--env-id Acrobot-v1 --target-return -150 --eval-every 2000 --run-dir run")
+    step, score = series("run", "eval/return")[-1]
+    assert status == 0 and score >= -150 and step < 30_000
     assert max(alpha for _, alpha in series("run", "losses/alpha")) < 2
 
 

@@ -113,7 +113,8 @@ LOGGING = {"exp_name", "checkpoint_every", "eval_every", "capture_video", "track
 LOGGING |= {"wandb_project_name", "wandb_entity"}
 # These differ from run to run of a sweep. Compiled code that could read them would be compiled for each.
 NOT_COMPILED = (LAUNCH - LAYOUT) | SOURCE | LOGGING | {*OPTIONS, "target_return", "patience", "given"}
-NOT_COMPILED |= {"opponents", "opponent_policy"}
+NOT_COMPILED |= {"opponents", "opponent_policy", "num_actor_threads", "worker_processes", "env_backend"}
+EVALUATION = {"deterministic", "eval_episodes", "eval_envs", "eval_max_steps"}  # compiled only with JAX envs
 
 
 def spelled(name: str) -> str:
@@ -254,9 +255,10 @@ def traced_class(cls: Any) -> Any:
     def refuse(name: str, _: object) -> NoReturn:
         raise AttributeError(f"compiled code cannot read args.{name}; read it outside, and pass it in")
 
-    view = type(cls.__name__, (cls,), {x: property(functools.partial(refuse, x)) for x in NOT_COMPILED})
+    hidden = NOT_COMPILED | EVALUATION if issubclass(cls, HostArgs) else NOT_COMPILED
+    view = type(cls.__name__, (cls,), {x: property(functools.partial(refuse, x)) for x in hidden})
     kinds = get_type_hints(cls)
-    names = [flag.name for flag in dataclasses.fields(cls) if flag.name not in NOT_COMPILED]
+    names = [flag.name for flag in dataclasses.fields(cls) if flag.name not in hidden]
     numbers: dict[str, Any] = {name: np.float32 for name in names if kinds[name] is float}
     numbers |= {"total_timesteps": np.float32, "seed": np.int32}
 

@@ -19,6 +19,8 @@ from typing import NamedTuple, NoReturn
 
 import tyro
 
+import zoo
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -54,6 +56,12 @@ def small_suite() -> list[Experiment]:
         Experiment("sebulba_ppo", "CartPole-v1 Acrobot-v1"),
         Experiment("anakin_ppo", "CartPole-v1 Acrobot-v1 Pendulum-v1", "--num-seeds 8", (1,)),
     ]
+
+
+def zoo_suite() -> list[Experiment]:
+    """The defaults on the tasks and budgets of `zoo.py`, and on seeds that they were not tuned on."""
+    flags = "--deterministic --eval-episodes 20 --eval-every 0 --total-timesteps"
+    return [Experiment(task.script, task.env_id, f"{flags} {task.steps}", (11, 12, 13)) for task in zoo.TASKS]
 
 
 def presets_suite() -> list[Experiment]:
@@ -164,6 +172,7 @@ def full_suite() -> list[Experiment]:
 
 SUITES = {
     "small": small_suite(),
+    "zoo": zoo_suite(),
     "presets": presets_suite(),
     "warm": warm_suite(),
     "games": games_suite(),

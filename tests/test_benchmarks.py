@@ -15,6 +15,7 @@ import gpu
 import learning
 import race
 import speed
+import zoo
 from harness import QUICK, call, parsed
 
 
@@ -49,6 +50,17 @@ def test_the_flops_of_a_limit_are_those_that_xla_counts():
 def test_a_race_is_scored_over_its_last_steps():
     returns = [(10_000, 100), (20_000, 1), (40_000, 2), (45_000, 6)]
     assert race.recent_score(returns) == 3 and race.recent_score(returns[:2]) == -np.inf
+
+
+def test_a_score_is_scaled_from_random_play_to_the_zoos_and_an_unfinished_run_is_left_out(capsys):
+    """At random, MountainCar always takes its 200 steps. The zoo's PPO takes 110."""
+    for seed, (step, score) in enumerate([(10**6, -140), (10**6, -170), (500, -1)]):
+        (folder := Path(f"MountainCar-v0__sebulba_ppo__{seed}")).mkdir()
+        rows = f"step,seconds,tag,value\n0,0,eval/return,-200\n{step},1,eval/return,{score}\n"
+        (folder / "metrics.csv").write_text(rows)
+    zoo.main(Path())
+    output = capsys.readouterr().out
+    assert "| -140; -170 | -200 | -110 | 0.50 |" in output and "mean" not in output
 
 
 def test_a_gpu_is_limited_by_the_slower_of_envs_and_products_and_a_cpu_by_both():

@@ -1,0 +1,88 @@
+"""Scales the last evaluations of `learning.py zoo`: random play is 0, and the RL Baselines3 Zoo's score is 1.
+
+python benchmarks/learning.py zoo --jobs 2
+python benchmarks/zoo.py runs/zoo
+"""
+
+import functools
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import gymnasium as gym
+import tyro
+
+from speed import rows_of
+
+
+class Task(NamedTuple):
+    script: str
+    env_id: str
+    steps: int
+    score: float  # from the zoo's benchmark.md: one run, tuned for this task, on an older version of the env
+
+
+DQN_TASKS = [
+    ("CartPole-v1", 50_000, 500),
+    ("Acrobot-v1", 100_000, -77),
+    ("LunarLander-v3", 100_000, 154),
+    ("MountainCar-v0", 120_000, -101),
+]
+TASKS = [
+    Task("sebulba_ppo", "Pendulum-v1", 100_000, -172),
+    Task("sebulba_ppo", "MountainCar-v0", 1_000_000, -110),
+    Task("sebulba_ppo", "Acrobot-v1", 1_000_000, -74),
+    Task("sebulba_ppo", "LunarLander-v3", 1_000_000, 242),
+    Task("sebulba_ppo", "LunarLanderContinuous-v3", 1_000_000, 271),
+    Task("sebulba_ppo", "HalfCheetah-v5", 1_000_000, 5819),
+    Task("sebulba_ppo", "Hopper-v5", 1_000_000, 2410),
+    Task("sebulba_ppo", "Walker2d-v5", 1_000_000, 3479),
+    Task("sebulba_ppo", "Ant-v5", 1_000_000, 1327),
+    Task("sac", "Pendulum-v1", 20_000, -157),
+    Task("sac", "MountainCarContinuous-v0", 50_000, 95),
+    *(Task(script, *task) for script in ("sac", "r2d2") for task in DQN_TASKS),
+]
+
+
+@functools.cache
+def random_score(env_id: str, episodes: int = 100) -> float:
+    total = 0.0
+    with gym.make(env_id) as env:
+        env.action_space.seed(0)
+        for seed in range(episodes):
+            env.reset(seed=seed)
+            ended = False
+            while not ended:
+                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+                total += float(reward)
+                ended = terminated or truncated
+    return total / episodes
+
+
+def last_scores(folder: Path, task: Task) -> list[float]:
+    """Of the seeds that have run to the end."""
+    runs = sorted(folder.glob(f"{task.env_id}__{task.script}__*"))
+    last_rows = [row for run in runs for row in rows_of(run, "eval/return")[-1:]]
+    return [float(row["value"]) for row in last_rows if int(row["step"]) >= task.steps]
+
+
+def main(folder: Path = Path("runs/zoo"), /) -> None:
+    """Prints a Markdown table, and the mean of each script whose tasks have all been run."""
+    print("| script | env | steps | each seed | random | zoo | scaled |\n" + "| --- " * 7 + "|")
+    scaled = {}
+    for task in TASKS:
+        cells = [f"`{task.script}`", task.env_id, f"{task.steps:,}", "not run", "", f"{task.score:,}", ""]
+        if scores := last_scores(folder, task):
+            random = random_score(task.env_id)
+            scaled[task] = (statistics.mean(scores) - random) / (task.score - random)
+            cells[3:5] = "; ".join(f"{score:,.0f}" for score in scores), f"{random:,.0f}"
+            cells[6] = f"{scaled[task]:.2f}"
+        print(f"| {' | '.join(cells)} |")
+    for script in dict.fromkeys(task.script for task in TASKS):
+        own = [task for task in TASKS if task.script == script]
+        if all(task in scaled for task in own):
+            print(f"{script}: mean {statistics.mean(scaled[task] for task in own):.2f}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -808,7 +808,7 @@ def load_policy(
 
 def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
     has_vector = env.spaces.blank_obs.vector is not None
-    found = {"norm_obs": has_vector, "magnify_rare": not has_vector}
+    found = {"norm_obs": has_vector and not env.is_unit_grid, "magnify_rare": not has_vector}
     kind = "mixed" if env.spaces.pixels and has_vector else env.kind
     return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
 

@@ -66,7 +66,7 @@ class Args(utils.TeamArgs):  # which has the flags of the env, opponents, device
     max_grad_norm: utils.Positive = 0.5  # longer gradients are scaled down to this
     norm_adv: bool = True  # standardise the advantages of each minibatch
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
-    magnify_rare: bool = False  # let that magnify inputs that are mostly zero
+    magnify_rare: bool = AUTO  # let that magnify inputs that are mostly zero, as in lbforaging and rware
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     team_reward: bool = AUTO  # learn from the sum of all agents' rewards; by default in lbforaging and rware
     policy_per_agent: bool = False  # each has its own networks, normalisers and optimiser, instead of sharing
@@ -820,7 +820,8 @@ def load_policy(
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
-    found = {"norm_obs": not env.spaces.pixels, "team_reward": env.spaces.cooperative}
+    known = env.spaces.cooperative  # lbforaging or rware, in whose grids the rare cells matter most
+    found = {"norm_obs": not env.spaces.pixels, "team_reward": known, "magnify_rare": known}
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
 
 

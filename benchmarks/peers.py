@@ -180,10 +180,11 @@ def sbx_sac(args: Any, log: Log) -> None:
 def rltools(args: Any, log: Log, name: str, stride: int, **options: Any) -> None:
     """On Gymnasium's env, with 64 x 64 ReLU networks. Each call of its `step` makes `stride` env steps."""
     import gymnasium as gym
+    import numpy as np
     import rltools
 
     def make_env() -> Any:  # RLtools takes no other bounds
-        return gym.wrappers.RescaleAction(gym.make(args.env_id), -1, 1)
+        return gym.wrappers.RescaleAction(gym.make(args.env_id), np.float32(-1), np.float32(1))
 
     interface = f"{args.peer}_{args.num_envs}"  # each has its own compiled module
     module = getattr(rltools, name)(make_env, enable_evaluation=False, interface_name=interface, **options)

@@ -83,9 +83,9 @@ def main(repeats: int = 3, rejax_python: str | None = None, baseline: Path | Non
         print(f"error: --repeats is {repeats}; give 1 or more.", file=sys.stderr)
         sys.exit(2)
     if rejax_python:
-        flags = "--env-id CartPole-v1 --num-envs 4 --total-timesteps 512000"
-        anakin = [sys.executable, str(ROOT / "algos/anakin_ppo.py"), *flags.split()]
-        sides = {"rejax": peer("rejax_ppo", flags, rejax_python), "anakin_ppo": anakin}
+        work = "--env-id CartPole-v1 --num-envs 4 --total-timesteps 512000"
+        anakin = [sys.executable, str(ROOT / "algos/anakin_ppo.py"), *work.split()]
+        sides = {"rejax": peer("rejax_ppo", work, rejax_python), "anakin_ppo": anakin}
         return compare(sides | {"without evaluation": [*anakin, "--eval-episodes", "0"]}, time_whole, repeats)
     if baseline:
         script, *words = COMMANDS[0].split()

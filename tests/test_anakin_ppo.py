@@ -133,3 +133,8 @@ def test_a_registered_env_keeps_the_arguments_of_its_factory():
 def test_other_observations_train(env_id):
     result = call(f"--env-id {env_id} --num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 0")
     assert result.steps == 64 and series(result.run_dir, "losses/entropy")[0][1] > 0.5
+
+
+def test_a_grid_of_flags_is_not_standardised():
+    """That halved MinAtar's score."""
+    assert not harness.settled("anakin_ppo", "--env-id Breakout-MinAtar")[0].norm_obs

@@ -25,9 +25,10 @@ def score(flags):
     return harness.call("sebulba_ippo", flags).eval_returns[0]
 
 
-@pytest.mark.parametrize(("env_id", "summed"), [("Foraging-8x8-2p-1f-v3", True), ("toy_teams:Duel", False)])
-def test_rewards_are_summed_only_where_the_env_is_known_to_be_cooperative(env_id, summed):
-    assert harness.settled("sebulba_ippo", f"--env-id {env_id}")[0].team_reward is summed
+@pytest.mark.parametrize(("env_id", "known"), [("Foraging-8x8-2p-1f-v3", True), ("toy_teams:Duel", False)])
+def test_rewards_are_summed_and_rare_inputs_magnified_only_in_the_known_envs(env_id, known):
+    args, _ = harness.settled("sebulba_ippo", f"--env-id {env_id}")
+    assert args.team_reward is args.magnify_rare is known
 
 
 def test_a_zero_sum_game_is_learned_and_its_best_policy_is_the_last():

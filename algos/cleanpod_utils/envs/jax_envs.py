@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from gymnasium.spaces import Box
 
 from ..arrays import Array, Tree
 from ..errors import UsageError, require
@@ -31,6 +32,10 @@ class JaxEnv:
         self.identity = recipe, to_json(dataclasses.asdict(spaces))  # so that a sweep compiles once
         is_grid = not spaces.pixels and any(len(part["shape"]) == 3 for part in spaces.parts)
         self.kind = "grid" if is_grid else spaces.kind
+        space = simulator.observation_space
+        self.is_unit_grid = (
+            is_grid and isinstance(space, Box) and 0 <= space.low.min() <= space.high.max() <= 1
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, JaxEnv) and self.identity == other.identity

@@ -46,6 +46,7 @@ def test_a_vector_env_gives_the_steps_of_its_single_envs(mode, env):
     np.testing.assert_equal(play("toy_spaces:make_envs", env | {"mode": mode}), single)
 
 
+@pytest.mark.processes
 def test_vector_envs_and_workers_give_the_checkpoint_of_plain_envs():
     flags = f"{SHORT} --num-actor-threads 2"
     plain = call("sebulba_ppo", f"{flags} --env-id toy_spaces:Cue --run-dir plain")

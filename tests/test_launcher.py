@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from harness import ROOT, SAME_DEVICES, SHORT, shell
 
 
@@ -23,6 +25,7 @@ def test_an_unknown_script_gets_the_list():
     assert status == 2 and "sebulba_ppo" in output and "Traceback" not in output
 
 
+@pytest.mark.processes
 def test_a_fork_is_frozen_and_is_exported_with_its_own_shared_code():
     shell("cleanpod", "fork sebulba_ppo frozen")
     with open("frozen/cleanpod_utils/__init__.py", "a") as file:

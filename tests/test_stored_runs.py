@@ -58,6 +58,7 @@ def as_numbers(actions):
     return np.hstack([np.ravel(x) for x in jax.tree.leaves(actions)])
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, capsys):
     run = RUNS[name]

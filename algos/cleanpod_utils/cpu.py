@@ -40,7 +40,8 @@ def tune() -> None:
         # XLA frees its large buffers after each call. Unless malloc keeps them, each faults them in anew.
         libc.mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         libc.mallopt(-4, 0)  # M_MMAP_MAX
-        libc.mallopt(-8, 1)  # M_ARENA_MAX
+        if (os.cpu_count() or 1) <= 4:  # one arena keeps less, but many cores would queue for it
+            libc.mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def allocate_on_demand() -> None:

@@ -57,6 +57,7 @@ def test_every_convolution_of_a_gradient_inside_scan_has_the_fast_layout():
         line.split("dim_labels=")[1].split(",")[0] for line in text.splitlines() if " convolution(" in line
     ]
     assert layouts == ["b01f_01io->b01f"] * 3
+    assert "lhs_dilate" not in text  # or three quarters of a convolution's products would be with zeros
 
 
 def dense(kernel, x):

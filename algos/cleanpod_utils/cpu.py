@@ -100,7 +100,7 @@ def lower_convolution(context: Any, *inputs: Any, **options: Any) -> Any:
     if len(own.lhs_spec) != 4 or not is_plain(context):
         return JAX_RULES[lax.conv_general_dilated_p].rule(context, *inputs, **options)
     if own == fast:
-        return lower_small_input(context, *inputs, **options)
+        return lower_spread_input(context, *inputs, **options)
 
     def move_axes(x: jax.Array, source: Any, target: Any) -> jax.Array:
         return x.transpose(np.take(source, np.argsort(target)))
@@ -114,23 +114,35 @@ def lower_convolution(context: Any, *inputs: Any, **options: Any) -> Any:
     return mlir.lower_fun(convolve, multiple_results=False)(context, *inputs)
 
 
-def lower_small_input(context: Any, *inputs: Any, **options: Any) -> Any:
-    """A strided layer's gradient is slow if its input is smaller than its kernel, as on images of 36 x 36.
+def lower_spread_input(context: Any, *inputs: Any, **options: Any) -> Any:
+    """A strided layer's gradient convolves an input that has zeros between its pixels. This skips the zeros.
 
-    This turns some of the padding into pixels of that input.
+    Each position within a stride becomes a channel of a smaller convolution.
     """
-    image, kernel = context.avals_in
-    more, padding = [], []
-    for axis, (gap, (low, high)) in enumerate(zip(options["lhs_dilation"], options["padding"])):
-        lacking = kernel.shape[axis] - image.shape[1 + axis]
-        more.append(lacking if gap > 1 and 0 < lacking * gap <= high else 0)
-        padding.append((low, high - more[-1] * gap))
-    if not any(more):
+    stride, other = options["lhs_dilation"]
+    rest = (*options["window_strides"], *options["rhs_dilation"])
+    groups = options["feature_group_count"], options["batch_group_count"]
+    if stride == 1 or stride != other or max(*rest, *groups) > 1:
         return JAX_RULES[lax.conv_general_dilated_p].rule(context, *inputs, **options)
 
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        x = lax.optimization_barrier(jax.numpy.pad(x, [(0, 0), (0, more[0]), (0, more[1]), (0, 0)]))
-        return lax.conv_general_dilated_p.bind(x, kernel, **options | {"padding": tuple(padding)})
+        *sizes, channels, features = kernel.shape
+        lacking = [-size % stride for size in sizes]
+        kernel = jax.numpy.pad(kernel, [(lacking[0], 0), (lacking[1], 0), (0, 0), (0, 0)])
+        height, width = kernel.shape[0] // stride, kernel.shape[1] // stride
+        kernel = kernel.reshape(height, stride, width, stride, channels, features)[:, ::-1, :, ::-1]
+        kernel = kernel.transpose(0, 2, 4, 1, 3, 5).reshape(height, width, channels, -1)
+        whole = {"lhs_dilation": (1, 1), "padding": ((height - 1, height - 1), (width - 1, width - 1))}
+        y = lax.conv_general_dilated_p.bind(x, kernel, **options | whole)
+
+        count, height, width, _ = y.shape
+        y = y.reshape(count, height, width, stride, -1).swapaxes(2, 3)
+        y = y.reshape(count, height * stride, width * stride, features)
+        edges = [
+            (low + 1 - size, high + 1 - size - more, 0)
+            for (low, high), size, more in zip(options["padding"], sizes, lacking)
+        ]
+        return lax.pad(y, np.zeros((), y.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
 
     return mlir.lower_fun(convolve, multiple_results=False)(context, *inputs)
 

@@ -177,6 +177,27 @@ def sbx_sac(args: Any, log: Log) -> None:
     run_sac(SAC, args, log)
 
 
+def rl_zoo3(args: Any, log: Log) -> None:
+    """What its `train.py` does, with its settings for this env. As ours, its episodes play at once."""
+    from rl_zoo3.exp_manager import ExperimentManager
+    from stable_baselines3.common.callbacks import ConvertCallback
+
+    options = {"eval_freq": args.eval_every, "n_eval_episodes": 10, "n_eval_envs": 10, "seed": args.seed}
+    manager: Any = ExperimentManager(
+        args, args.algo, args.env_id, str(args.run_dir), n_timesteps=args.total_timesteps, **options
+    )
+    model, _ = manager.setup_experiment()
+    evaluation = manager.callbacks[-1]
+
+    def after_evaluation(*_: Any) -> bool:
+        log.cycle(model.num_timesteps)
+        log.write(model.num_timesteps, "eval/return", evaluation.last_mean_reward)
+        return True
+
+    evaluation.callback = ConvertCallback(after_evaluation)
+    manager.learn(model)
+
+
 def rltools(args: Any, log: Log, name: str, stride: int, **options: Any) -> None:
     """On Gymnasium's env, with 64 x 64 ReLU networks. Each call of its `step` makes `stride` env steps."""
     import gymnasium as gym
@@ -310,13 +331,14 @@ def random_teams(args: Any, log: Log) -> None:
         time.sleep(0.1)
 
 
-LIBRARIES = sb3_ppo, sb3_recurrent_ppo, rejax_ppo, sb3_sac, sbx_sac, rltools_ppo, rltools_sac
+LIBRARIES = sb3_ppo, sb3_recurrent_ppo, rejax_ppo, sb3_sac, sbx_sac, rl_zoo3, rltools_ppo, rltools_sac
 LIMITS = matmul, limit, random_vector_env, random_gymnax, random_teams
 PEERS = {peer.__name__: peer for peer in (*LIBRARIES, *LIMITS)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("--algo")
     parser.add_argument("--env-id")
     parser.add_argument("--run-dir", type=Path, required=True)
     parser.add_argument("--total-timesteps", type=int, required=True)

@@ -9,6 +9,7 @@ The clock starts with the process, and its compilation cache is empty. Run nothi
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,13 +34,20 @@ def recent_score(returns: list[tuple[int, float]]) -> float:
     return statistics.mean(value for step, value in returns if step > returns[-1][0] - WINDOW)
 
 
-def run_until(command: list[str], score: float, seconds: float) -> Finish:
-    began, reached = time.monotonic(), -float("inf")
+def training_score(folder: Path) -> float:
+    rows = rows_of(folder, "charts/episodic_return")
+    return recent_score([(int(row["step"]), float(row["value"])) for row in rows])
+
+
+def run_until(
+    command: list[str], score: float, seconds: float, score_of: Callable[[Path], float] = training_score
+) -> Finish:
+    began, reached, running = time.monotonic(), -float("inf"), True
     with tempfile.TemporaryDirectory() as cache, launched(command, Path(cache)) as (process, folder):
-        while process.poll() is None and reached < score and time.monotonic() - began < seconds:
-            time.sleep(3)
-            rows = rows_of(folder, "charts/episodic_return")
-            reached = recent_score([(int(row["step"]), float(row["value"])) for row in rows])
+        while running and reached < score and time.monotonic() - began < seconds:
+            time.sleep(max(0.1, (time.monotonic() - began) / 200))  # as a long log takes long to read
+            running = process.poll() is None
+            reached = score_of(folder)
         return Finish(max(cycle_ends(folder), default=(0, 0))[0], time.monotonic() - began, reached)
 
 

@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import orthogonal
+from flax.linen.initializers import constant, orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -61,6 +61,7 @@ class Args(utils.RunArgs):  # which has the flags of the env, the devices, the r
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
     relu: bool = AUTO  # in that torso, instead of tanh
+    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
 
     chunk_cycles: utils.Count = AUTO  # cycles between visits to the host, which logs and answers signals
     eval_seed: int | None = None  # with --evaluate: play this seed alone
@@ -164,6 +165,7 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
+    init_std: float
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -174,7 +176,8 @@ class ActorCritic(nn.Module):
             features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
+            return Gaussian(head, log_std), value
         return Categorical(masked_logits(head, obs.mask)), value
 
 
@@ -189,7 +192,9 @@ def masked_logits(head: Array, mask: Array | None) -> Array:
 
 
 def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu)
+    return ActorCritic(
+        spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu, args.init_std
+    )
 
 
 # ---------------------------------------------------------------------------------------------- Maths

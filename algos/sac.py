@@ -95,7 +95,7 @@ DEFAULTS = {
     "backup_entropy":       (True,      False,      True),
     "min_q":                (True,      False,      True),
     "huber":                (False,     True,       False),
-    "hold_noise":           (1,         100,        1),
+    "hold_noise":           (1,         100,        100),
     "hidden_sizes":         ((256,),    (128, 128), (256, 256)),
     "layer_norm":           (False,     True,       False),
     "cross_q":              (False,     False,      False),

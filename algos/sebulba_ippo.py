@@ -34,7 +34,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import orthogonal
+from flax.linen.initializers import constant, orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -73,6 +73,7 @@ class Args(utils.TeamArgs):  # which has the flags of the env, opponents, device
     centralized_critic: bool = False  # MAPPO: the critic also sees the env's state(), or all observations
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the policy and of the critic
     relu: bool = True  # in those, instead of tanh
+    init_std: utils.Positive = 1.0  # the first deviation of a continuous action, whose bounds are -1 and 1
 
     num_actor_threads: utils.Count = AUTO  # per actor device; by default as many as the cores allow
     worker_processes: bool = True  # if there are several threads, each steps its envs in a process of its own
@@ -175,6 +176,7 @@ class ActorCritic(nn.Module):
     own_channels: int  # of an image; the critic sees the others, if there are any
     hidden_sizes: tuple[int, ...]
     relu: bool
+    init_std: float
     policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
 
     @nn.compact
@@ -189,7 +191,7 @@ class ActorCritic(nn.Module):
         features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
+            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
             return Gaussian(head, log_std, obs.mask), value
         return Categorical(masked_logits(head, obs.mask)), value
 
@@ -212,6 +214,7 @@ def build_network(args: Args, spaces: utils.TeamSpaces) -> ActorCritic:
         spaces.own_channels,
         args.hidden_sizes,
         args.relu,
+        args.init_std,
         args.policy_per_agent,
     )
 

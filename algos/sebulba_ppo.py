@@ -30,7 +30,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import orthogonal
+from flax.linen.initializers import constant, orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -67,16 +67,17 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
     relu: bool = False  # in that torso, instead of tanh
+    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
 
 
 DEFAULTS = {  # "mixed" is an image beside a vector
     "kind":             ("pixels",   "mixed",    "discrete", "continuous"),
     "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          8,          4,          8),
-    "num_steps":        (128,        128,        128,        256),
+    "num_envs":         (8,          8,          16,         16),
+    "num_steps":        (128,        128,        64,         128),
     "update_epochs":    (4,          4,          4,          10),
-    "num_minibatches":  (4,          4,          4,          32),
-    "learning_rate":    (2.5e-4,     1e-3,       1e-3,       3e-4),
+    "num_minibatches":  (4,          4,          4,          8),
+    "learning_rate":    (2.5e-4,     1e-3,       2e-3,       1e-3),
     "clip_coef":        (0.1,        0.2,        0.2,        0.2),
     "clip_vloss":       (True,       False,      False,      False),
     "ent_coef":         (0.01,       0.01,       0.01,       0.0),
@@ -178,6 +179,7 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
+    init_std: float
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -188,7 +190,8 @@ class ActorCritic(nn.Module):
             features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            return Gaussian(head, self.param("log_std", nn.initializers.zeros, (self.num_actions,))), value
+            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
+            return Gaussian(head, log_std), value
         return Categorical(masked_logits(head, obs.mask)), value
 
 
@@ -203,7 +206,9 @@ def masked_logits(head: Array, mask: Array | None) -> Array:
 
 
 def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu)
+    return ActorCritic(
+        spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu, args.init_std
+    )
 
 
 # ---------------------------------------------------------------------------------------------- Maths

@@ -29,7 +29,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import orthogonal
+from flax.linen.initializers import constant, orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -66,6 +66,7 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Count, ...] = (64, 64)  # of the torso on vectors
     relu: bool = False  # in that torso, instead of tanh
+    init_std: utils.Positive = 1.0  # the first deviation of a continuous action, whose bounds are -1 and 1
     cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer, after each torso
     recurrent_size: utils.Count = AUTO  # units in that layer
     feed_action: bool = True  # that layer is also fed the previous action
@@ -228,6 +229,7 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
+    init_std: float
     cell: str
     recurrent_size: int
     feed_action: bool
@@ -261,7 +263,7 @@ class ActorCritic(nn.Module):
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         memory = jnp.stack([policy_memory, value_memory], axis=1)
         if not self.discrete:
-            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
+            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
             return Gaussian(head, log_std), value, memory
         return Categorical(masked_logits(head, obs.mask)), value, memory
 
@@ -283,6 +285,7 @@ def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
         args.shared_torso,
         args.hidden_sizes,
         args.relu,
+        args.init_std,
         args.cell,
         args.recurrent_size,
         args.feed_action,

@@ -63,7 +63,8 @@ def sac_flops(inputs: int = 17, actions: int = 6, batch: int = 256) -> int:
 def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     """Case -> side -> command. Ratios are to the first side, and shares are of the side named limit."""
     breakout = "--env-id Breakout-v5 --num-envs 8 --total-timesteps 8192"
-    cartpole, pole_flops = "--env-id CartPole-v1 --num-envs 4 --total-timesteps", mlp_ppo_flops(4, 2)
+    cartpole = "--env-id CartPole-v1 --num-envs 4 --num-steps 128 --total-timesteps"
+    pole_flops = mlp_ppo_flops(4, 2)
 
     def anakin(flags: str, chunk: int, flops: int) -> dict[str, list[str]]:
         """`chunk` is the default in a run of full length. The peer has tanh on every env."""
@@ -85,7 +86,7 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
     pendulum = "--env-id Pendulum-v1 --total-timesteps 12288"
     remote = "--env-id tasks:remote_cartpole --num-envs 4 --num-steps 64 --total-timesteps 3072"
     remote += " --hidden-sizes 512 512 --update-epochs 10"
-    busy = "--env-id tasks:busy_cartpole --total-timesteps 4096"
+    busy = "--env-id tasks:busy_cartpole --num-envs 4 --num-steps 128 --total-timesteps 4096"
     blind = "--env-id tasks:blind_cartpole --total-timesteps 65536"
     minatar = "--env-id Breakout-MinAtar --num-envs 64 --num-minibatches 8 --total-timesteps 327680"
     cheetah = "--env-id HalfCheetah-v5 --total-timesteps"

@@ -42,6 +42,14 @@ def test_a_vector_is_normalised_wherever_it_stands(script):
             assert module.with_defaults(args, found).norm_obs == wanted
 
 
+@pytest.mark.parametrize("script", ["sebulba_ppo", "sebulba_ppo_rnn", "sebulba_ippo"])
+def test_a_continuous_action_starts_with_the_deviation_that_is_asked_for(script):
+    env_id = "toy_teams:Limbs" if script == "sebulba_ippo" else "Pendulum-v1"
+    args, found = settled(script, f"--env-id {env_id} --init-std 0.2")
+    params = module_of(script).first_state(args, found.spaces).policy.params
+    assert_allclose(np.exp(params["params"]["log_std"]), 0.2, rtol=1e-4)
+
+
 def test_a_dial_beside_a_camera_is_learned():
     flags = "--num-envs 4 --num-steps 32 --total-timesteps 2560 --gamma 0 --deterministic"
     assert call("sebulba_ppo", f"{env('DialAndCamera')} {flags}").eval_returns[-1] == 7

@@ -28,6 +28,7 @@ AS_BEFORE = {  # for flags that came later, the values that do what was done wit
     "min_q": True,
     "huber": False,
     "hold_noise": 1,
+    "init_std": 1.0,
     "keep_normalisers": True,
     "policy_per_agent": False,
     "opponents": [],

@@ -726,9 +726,8 @@ def play_games(args: Args, env: utils.JaxEnv, policies: Policy, seeds: Array) ->
 
         step = functools.partial(step_game, args, env, policy)
         game = start_game(env, seed, episode)
-        game = game._replace(
-            scores=optax.tree.zeros_like(jax.eval_shape(step, game).scores)
-        )  # with `info`'s too
+        no_scores = optax.tree.zeros_like(jax.eval_shape(step, game).scores)  # with `info`'s too
+        game = game._replace(scores=no_scores)
         game = lax.while_loop(goes_on, step, game)
         return game.scores, game.ended
 

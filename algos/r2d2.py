@@ -459,9 +459,7 @@ class Replay:
         self.args = args
         self.stride = args.sequence_stride
         self.window = args.burn_in + args.sequence_length + args.n_step
-        slots = math.ceil(
-            args.buffer_size / (args.num_envs * self.stride)
-        )  # for sequences, in each env's ring
+        slots = math.ceil(args.buffer_size / (args.num_envs * self.stride))  # sequences in each env's ring
         self.length = slots * self.stride
         envs = args.num_envs // args.num_processes
         memory = build_network(args, env.spaces).blank_memory(1)

@@ -491,9 +491,8 @@ class Replay:
         start = rng.integers(self.oldest[env], self.added[0])
         times = start[..., None] + np.arange(self.args.n_step)
         rows = times % self.length, env[..., None]
-        cut = self.steps.truncated[rows] | (
-            times >= self.added - 1
-        )  # what follows the newest step is the oldest
+        is_newest = times >= self.added - 1  # what follows that in the ring is the oldest step
+        cut = self.steps.truncated[rows] | is_newest
         reward, discount, k = n_step_return(
             self.steps.reward[rows], self.steps.terminated[rows], cut, self.args.gamma
         )
@@ -813,9 +812,8 @@ def learn(
     }
 
 
-BY_SAMPLE = P(
-    None, None, "learner"
-)  # how the learner devices share out a cycle's batches; P() is a copy on each
+# How the learner devices share out a cycle's batches; P() is a copy on each.
+BY_SAMPLE = P(None, None, "learner")
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "network"))

@@ -90,9 +90,7 @@ def died_unsaved(folder: Path, info: dict[str, Any]) -> bool:
     cycles = sorted({row.step for row in rows if row.step})
     if not cycles:
         return True
-    was_evaluated = any(
-        row.tag == "eval/return" for row in rows
-    )  # the first is the best so far, and is saved
+    was_evaluated = any(row.tag == "eval/return" for row in rows)  # the first is the best, and is saved
     was_due = len(cycles) > 1 and 0 < (flags.get("checkpoint_every") or 0) <= cycles[-2]
     return not (was_evaluated or was_due or cycles[-1] >= (flags.get("total_timesteps") or 0))
 

@@ -17,9 +17,7 @@ class Player(NamedTuple):
 
     # Pure: (memory, obs, the last reward, noise) -> (memory, action). Noise of 0 gives the likeliest action.
     choose: Callable[[Tree, Obs, Array, Array], tuple[Tree, Array]]
-    draw_noise: Callable[
-        [Sequence[np.random.Generator]], Array
-    ]  # for one step, with a generator for each env
+    draw_noise: Callable[[Sequence[np.random.Generator]], Array]  # of one step, from a generator for each env
     deterministic: bool  # the noise is 0
     memory: Tree = None  # of one env, at the start of an episode
     reads_reward: bool = False

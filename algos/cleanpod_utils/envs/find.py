@@ -130,12 +130,9 @@ def settle(
         except UsageError as error:
             raise UsageError(f"--eval-env-kwargs changes the env's spaces: {error}") from None
     in_python = args.env_backend != "envpool"
-    is_large = not in_python and ids.family(args.env_id) not in (
-        "classic_control",
-        "toy_text",
-    )  # about 1 MB each
+    is_small = in_python or ids.family(args.env_id) in ("classic_control", "toy_text")  # or about 1 MB
     if args.num_envs and not args.evaluate:
-        require_range("num_envs", args.num_envs, 1, (10_000 if is_large else 100_000) * args.num_processes)
+        require_range("num_envs", args.num_envs, 1, (100_000 if is_small else 10_000) * args.num_processes)
     in_main = args.env_id.startswith("__main__:")  # which no other process can import
     worker = WorkerEnvs if args.worker_processes and not in_main else None
     return HostEnv(adapter, args.env_id, args.env_kwargs, args.eval_env_kwargs, spaces, (), in_python, worker)

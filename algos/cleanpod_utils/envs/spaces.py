@@ -87,9 +87,7 @@ class Spaces:
         self.kind = "pixels" if self.pixels else "discrete" if self.discrete else "continuous"
         self.num_actions: int = self.action["n"] if self.discrete else np.size(self.action["low"])  # outputs
         self.sizes = () if self.action.get("joint", True) else tuple(self.action["sizes"])  # of its choices
-        self.action_width = (
-            (len(self.sizes) or 1) if self.discrete else self.num_actions
-        )  # an action's columns
+        self.action_width = (len(self.sizes) or 1) if self.discrete else self.num_actions  # in columns
         self.bounded = True
         if self.action.get("joint"):
             self.combinations = np.array(list(np.ndindex(*self.action["sizes"])))

@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import constant, orthogonal
+from flax.linen.initializers import orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -165,7 +165,6 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
-    init_std: float
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -176,7 +175,7 @@ class ActorCritic(nn.Module):
             features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
+            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
             return Gaussian(head, log_std), value
         return Categorical(masked_logits(head, obs.mask)), value
 
@@ -192,9 +191,7 @@ def masked_logits(head: Array, mask: Array | None) -> Array:
 
 
 def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(
-        spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu, args.init_std
-    )
+    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -463,6 +460,8 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = network.init(network_key, prepare(obs, None))
+    if not network.discrete:
+        params["params"]["log_std"] += jnp.log(args.init_std)
     policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
     return_moments = no_moments(()) if args.norm_reward else None
     return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)

@@ -34,7 +34,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import constant, orthogonal
+from flax.linen.initializers import orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -176,7 +176,6 @@ class ActorCritic(nn.Module):
     own_channels: int  # of an image; the critic sees the others, if there are any
     hidden_sizes: tuple[int, ...]
     relu: bool
-    init_std: float
     policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
 
     @nn.compact
@@ -191,7 +190,7 @@ class ActorCritic(nn.Module):
         features = Encoder(self.hidden_sizes, self.relu)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
-            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
+            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
             return Gaussian(head, log_std, obs.mask), value
         return Categorical(masked_logits(head, obs.mask)), value
 
@@ -214,7 +213,6 @@ def build_network(args: Args, spaces: utils.TeamSpaces) -> ActorCritic:
         spaces.own_channels,
         args.hidden_sizes,
         args.relu,
-        args.init_std,
         args.policy_per_agent,
     )
 
@@ -605,6 +603,8 @@ def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> 
     network_key, key = jax.random.split(key)
     obs = merge_axes(obs)
     params = network.init(network_key, prepare(obs, None))
+    if not network.discrete:
+        params["params"]["log_std"] += jnp.log(args.init_std)
     policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
     return_moments = no_moments(()) if args.norm_reward else None
     return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)

@@ -29,7 +29,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.linen.initializers import constant, orthogonal
+from flax.linen.initializers import orthogonal
 from jax import P, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
@@ -229,7 +229,6 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
-    init_std: float
     cell: str
     recurrent_size: int
     feed_action: bool
@@ -263,7 +262,7 @@ class ActorCritic(nn.Module):
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         memory = jnp.stack([policy_memory, value_memory], axis=1)
         if not self.discrete:
-            log_std = self.param("log_std", constant(math.log(self.init_std)), (self.num_actions,))
+            log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
             return Gaussian(head, log_std), value, memory
         return Categorical(masked_logits(head, obs.mask)), value, memory
 
@@ -285,7 +284,6 @@ def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
         args.shared_torso,
         args.hidden_sizes,
         args.relu,
-        args.init_std,
         args.cell,
         args.recurrent_size,
         args.feed_action,
@@ -649,6 +647,8 @@ def init_state(
 ) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = network.init(network_key, prepare(obs, None), past, memory)
+    if not network.discrete:
+        params["params"]["log_std"] += jnp.log(args.init_std)
     policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
     return_moments = no_moments(()) if args.norm_reward else None
     return LearnerState(policy, make_optimizer(args).init(params), return_moments, key)

@@ -50,7 +50,7 @@ def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cl
 
 
 def test_the_values_of_what_followed_are_those_of_every_final_observation():
-    network, rng = ppo.ActorCritic(2, True, False, (8,), False, 1.0), np.random.default_rng(0)
+    network, rng = ppo.ActorCritic(2, True, False, (8,), False), np.random.default_rng(0)
     policy = ppo.Policy(network.init(jax.random.key(0), utils.Obs(np.zeros((1, 3)))), None)
     final_obs, firsts = rng.normal(size=(2, 5, 12, 3))
     truncated = rng.random((5, 12)) < np.linspace(0, 1, 5)[:, None]  # from never to at every step

@@ -34,7 +34,7 @@ def test_ratios_are_taken_within_each_round():
 
 def test_the_flops_of_a_limit_are_those_that_xla_counts():
     network, x = (
-        sebulba_ppo.ActorCritic(3, True, False, (64, 64), True, 1.0),
+        sebulba_ppo.ActorCritic(3, True, False, (64, 64), True),
         utils.Obs(np.ones((1000, 400), np.float32)),
     )
 

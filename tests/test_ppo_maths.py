@@ -120,7 +120,7 @@ def test_the_encoder_is_the_nature_cnn():
 )
 def test_the_policy_has_a_forward_derivative(obs):
     """As TRPO and natural gradients need. It is the transpose of the backward one."""
-    network = ppo.ActorCritic(3, True, True, (8,), False, 1.0)
+    network = ppo.ActorCritic(3, True, True, (8,), False)
     params = jax.jit(network.init)(jax.random.key(0), obs)
 
     def log_prob(params):
@@ -134,9 +134,9 @@ def test_the_policy_has_a_forward_derivative(obs):
 
 
 def test_orthogonal_gains():
-    params = ppo.ActorCritic(3, True, False, (8,), False, 1.0).init(
-        jax.random.key(0), Obs(jnp.zeros((1, 8)))
-    )["params"]
+    params = ppo.ActorCritic(3, True, False, (8,), False).init(jax.random.key(0), Obs(jnp.zeros((1, 8))))[
+        "params"
+    ]
     layers = [
         params["Encoder_0"]["Dense_0"],
         params["Encoder_1"]["Dense_0"],

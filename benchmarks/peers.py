@@ -183,6 +183,7 @@ def rl_zoo3(args: Any, log: Log) -> None:
     from stable_baselines3.common.callbacks import ConvertCallback
 
     options = {"eval_freq": args.eval_every, "n_eval_episodes": 10, "n_eval_envs": 10, "seed": args.seed}
+    options["log_interval"] = -1  # the default of `train.py`
     manager: Any = ExperimentManager(
         args, args.algo, args.env_id, str(args.run_dir), n_timesteps=args.total_timesteps, **options
     )

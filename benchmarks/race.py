@@ -1,7 +1,6 @@
 """Times `sebulba_ppo.py --preset fast` and then Stable-Baselines3 to a training score on an Atari game.
 
     python benchmarks/race.py --env-id Breakout-v5 --score 20
-    python benchmarks/race.py --env-id Breakout-v5 --score 20 --peer-steps 1000000
 
 The clock starts with the process, and its compilation cache is empty. Run nothing else meanwhile.
 """
@@ -15,10 +14,9 @@ from typing import NamedTuple
 
 import tyro
 
-from speed import cycle_ends, launched, ours, peer, rows_of, steady_speed
+from speed import cycle_ends, launched, ours, peer, rows_of
 
 WINDOW = 30_000  # steps that a score is the mean of: about 40 games of Breakout
-SAMPLE = 16_384  # steps for which the peer is timed under --peer-steps
 
 
 class Finish(NamedTuple):
@@ -51,39 +49,25 @@ def run_until(
         return Finish(max(cycle_ends(folder), default=(0, 0))[0], time.monotonic() - began, reached)
 
 
-def estimate(command: list[str], steps: int, score: float) -> Finish:
-    with tempfile.TemporaryDirectory() as cache, launched(command, Path(cache)) as (process, folder):
-        process.wait()
-        return Finish(steps, steps / steady_speed(cycle_ends(folder)), score)
-
-
 def main(
-    env_id: str = "Breakout-v5",
-    score: float = 20,
-    seed: int = 1,
-    minutes: float = 180,
-    peer_steps: int | None = None,
+    env_id: str = "Breakout-v5", score: float = 20, seeds: tuple[int, ...] = (4, 5, 6), minutes: float = 180
 ) -> None:
     """Prints the steps and seconds that each side took.
 
     Args:
         env_id: one of envpool's Atari games
         score: of whole games in training
-        seed: of both sides
+        seeds: ours. The peer takes far longer, and runs on only the first
         minutes: after which a side is stopped at the score that it has
-        peer_steps: that the peer is known to need. It is then timed briefly, and its seconds are an estimate
     """
-    both = f"--env-id {env_id} --seed {seed}"
-    sides = {"--preset fast": run_until(ours("sebulba_ppo", f"{both} --preset fast"), score, 60 * minutes)}
-    both += " --envpool --num-envs 8 --total-timesteps"
-    if peer_steps:
-        sides["SB3, estimated"] = estimate(peer("sb3_ppo", f"{both} {SAMPLE}"), peer_steps, score)
-    else:
-        sides["SB3"] = run_until(peer("sb3_ppo", f"{both} 10000000"), score, 60 * minutes)
-    print(f"| {env_id} | score | steps | seconds |\n| --- | --- | --- | --- |")
-    for name, finish in sides.items():
-        remark = "" if finish.score >= score else f", short of {score:g}"
-        print(f"| {name} | {finish.score:.1f}{remark} | {finish.steps:,} | {finish.seconds:,.0f} |")
+    fast = ours("sebulba_ppo", f"--env-id {env_id} --preset fast")
+    sb3 = peer("sb3_ppo", f"--env-id {env_id} --envpool --num-envs 8 --total-timesteps 10000000")
+    sides = [*(("--preset fast", fast, seed) for seed in seeds), ("SB3", sb3, seeds[0])]
+    print(f"| {env_id} | seed | score | steps | seconds |\n" + "| --- " * 5 + "|")
+    for name, command, seed in sides:
+        finish = run_until([*command, "--seed", str(seed)], score, 60 * minutes)
+        reached = f"{finish.score:.1f}" + f", short of {score:g}" * (finish.score < score)
+        print(f"| {name} | {seed} | {reached} | {finish.steps:,} | {finish.seconds:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,17 +43,14 @@ def small_suite() -> list[Experiment]:
         Experiment("sac", "HalfCheetah-v5", brief),
         Experiment("anakin_ppo", "Breakout-MinAtar", "--num-seeds 3", (1,)),
         Experiment("sebulba_ippo", "rware-tiny-2ag-v2", "--no-anneal-lr"),
-        Experiment("sebulba_ppo", "HalfCheetah-v5 Hopper-v5 Walker2d-v5"),
         Experiment("sac", "HalfCheetah-v5 Hopper-v5", f"--preset fast {brief}", (4, 5, 6), "sac_fast"),
         Experiment("sebulba_ippo", "Foraging-8x8-2p-1f-v3", foraging),
         Experiment("r2d2", "tasks:blind_cartpole", blind, name="stored_state"),
         Experiment(
             "r2d2", "tasks:blind_cartpole", f"{blind} --no-stored-state --burn-in 0", name="zero_state"
         ),
-        Experiment("r2d2", "CartPole-v1", "--total-timesteps 1e5"),
         Experiment("sac", "tasks:Catch", "--total-timesteps 3e4 --eval-every 2500 --eval-episodes 100"),
-        Experiment("sac", "CartPole-v1", "--total-timesteps 3e4"),
-        Experiment("sebulba_ppo", "CartPole-v1 Acrobot-v1"),
+        Experiment("sebulba_ppo", "CartPole-v1"),
         Experiment("anakin_ppo", "CartPole-v1 Acrobot-v1 Pendulum-v1", "--num-seeds 8", (1,)),
     ]
 
@@ -99,9 +96,11 @@ def games_suite() -> list[Experiment]:
     )
     brief = "--total-timesteps 3e5 --eval-every 3e5 --eval-episodes 200 --num-actor-threads 1"
     continuous = f"""{brief} --env-kwargs '{{"continuous_actions": true}}'"""
+    hunters = "--opponents adversary_0 adversary_1 adversary_2"
     return [
         Experiment("sebulba_ippo", f"{tag} {adversary} {spread} {talk}", brief),
         Experiment("sebulba_ippo", f"{spread} {talk}", continuous, name="continuous"),
+        Experiment("sebulba_ippo", tag, f"{brief} --total-timesteps 1e5 {hunters}", name="prey"),
     ]
 
 
@@ -138,16 +137,17 @@ def jax_suite() -> list[Experiment]:
 
 
 def gpu_suite() -> list[Experiment]:
-    """Each script's --preset gpu, on a task that a CPU can show it learning."""
+    """Each script's --preset gpu with its own budget, until it has the score that its defaults reach."""
     tasks = [
-        ("sebulba_ppo", "CartPole-v1", 5e5),
-        ("sebulba_ppo_rnn", "tasks:blind_cartpole", 5e5),
-        ("anakin_ppo", "CartPole-v1", 2e6),
-        ("sac", "Pendulum-v1", 2e4),
-        ("r2d2", "CartPole-v1", 6e4),
-        ("sebulba_ippo", "Foraging-8x8-2p-1f-v3", 5e5),
+        ("sebulba_ppo", "CartPole-v1", 500, 1e5),
+        ("sebulba_ppo_rnn", "tasks:blind_cartpole", 500, 1e5),
+        ("anakin_ppo", "CartPole-v1", 500, 1e5),
+        ("sac", "Pendulum-v1", -175, 2e3),
+        ("r2d2", "CartPole-v1", 475, 1e4),
+        ("sebulba_ippo", "Foraging-8x8-2p-1f-v3", 0.99, 1e5),
     ]
-    return [Experiment(script, env, f"--preset gpu --total-timesteps {n}") for script, env, n in tasks]
+    flags = "--preset gpu --eval-episodes 20 --target-return {} --eval-every {}"
+    return [Experiment(script, env_id, flags.format(score, every)) for script, env_id, score, every in tasks]
 
 
 ATARI_57 = """Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk Bowling

@@ -91,7 +91,7 @@ def test_a_stopped_suite_stops_its_runs_and_starts_no_more(capfd):
 
 def test_a_suite_is_narrowed_by_script_or_name(capsys):
     learning.main("small", match="r2d2", dry_run=True)
-    assert capsys.readouterr().out.count("r2d2.py") == 9
+    assert capsys.readouterr().out.count("r2d2.py") == 6
     learning.main("full", match="Pong-v5__r2d2", dry_run=True)
     assert len(capsys.readouterr().out.splitlines()) == 3
     with pytest.raises(SystemExit, match="2"):

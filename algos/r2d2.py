@@ -64,12 +64,12 @@ class Args(utils.HostArgs):  # which has the flags of the env, the devices, the 
     anneal_lr: bool = AUTO  # lower the learning rate linearly to 0
     adam_eps: utils.Positive = utils.Usual(1e-3)  # in Adam's denominator (paper)
     max_grad_norm: utils.Positive = 40.0  # longer gradients are scaled down to this (ours)
-    gamma: utils.Fraction = 0.997  # discount (paper)
-    n_step: utils.Count = 5  # rewards in a target before it bootstraps (paper)
+    gamma: utils.Fraction = AUTO  # discount
+    n_step: utils.Count = AUTO  # rewards in a target before it bootstraps
     target_network_frequency: utils.Count = AUTO  # updates between copies to the target network
     priority_exponent: utils.Fraction = 0.9  # 0 samples uniformly (paper)
     importance_exponent: utils.Fraction = 0.6  # 1 undoes all of the bias from priorities (paper)
-    epsilon: utils.Fraction = 0.4  # the first env's chance of a random action (paper)
+    epsilon: utils.Fraction = AUTO  # the first env's chance of a random action
     epsilon_power: Annotated[float, (1, math.inf)] = 8.0  # the last env's is --epsilon to this power (paper)
     epsilon_decay_steps: utils.Steps = AUTO  # each env's falls from 1 to its own value in this many steps
     hold_noise: Annotated[int, (1, 10_000)] = AUTO  # a random action is kept for up to this many steps
@@ -89,13 +89,16 @@ DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vecto
     "num_steps":                (32,         16),          # ours
     "buffer_size":              (1_000_000,  100_000),     # ours, to fit in 8 GB
     "learning_starts":          (10_000,     2_000),       # ours
-    "updates_per_step":         (1 / 256,    1 / 32),      # ours: 5 uses of each step
-    "batch_size":               (32,         32),          # Acme; the paper has 64
+    "updates_per_step":         (1 / 256,    1 / 8),       # ours: 5 uses of each step
+    "batch_size":               (32,         16),          # Acme; the paper has 64
     "sequence_length":          (40,         20),          # Acme; the paper has 80
     "burn_in":                  (8,          8),           # Acme; the paper has 40
     "learning_rate":            (1e-4,       2e-3),        # paper
     "anneal_lr":                (False,      True),        # paper
+    "gamma":                    (0.997,      0.99),        # paper
+    "n_step":                   (5,          3),           # paper
     "target_network_frequency": (1200,       50),          # Acme; the paper has 2500
+    "epsilon":                  (0.4,        0.15),        # paper
     "epsilon_decay_steps":      (0,          20_000),      # paper
     "hold_noise":               (1,          100),         # paper
     "recurrent_size":           (512,        64),          # paper

@@ -63,7 +63,7 @@ def test_importance_weights_are_scaled_over_all_devices():
 
 
 def test_the_ladder_is_over_all_envs_and_decays():
-    args = r2d2.Args(num_envs=8, epsilon_decay_steps=100)
+    args = r2d2.Args(num_envs=8, epsilon=0.4, epsilon_decay_steps=100)
     assert_allclose(r2d2.epsilons(args, range(6, 8), 100), [0.4**7, 0.4**8])
     assert_allclose([r2d2.epsilons(args, range(1), step)[0] for step in (0, 50, 999)], [1, 0.7, 0.4])
 

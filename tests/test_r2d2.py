@@ -125,7 +125,7 @@ def test_the_motion_gain_magnifies_only_what_differs_within_a_stack():
 
 def test_the_burn_in_only_warms_the_memory_up():
     """The same gradient comes from the trained rows alone, if they start from the warmed memory."""
-    args, network = r2d2.Args(burn_in=3, n_step=2), r2d2.Network(2, (4,), "lstm", 4, 0)
+    args, network = r2d2.Args(burn_in=3, n_step=2, gamma=0.9), r2d2.Network(2, (4,), "lstm", 4, 0)
     state = r2d2.init_state(utils.traced(args), network, utils.Obs(np.zeros((1, 1), "f")), jax.random.key(0))
     batch = random_batch(args, network)
     batch.sequences.reward[:, :3] = np.nan
@@ -136,7 +136,7 @@ def test_the_burn_in_only_warms_the_memory_up():
         f = jax.vmap(lambda _: r2d2.gradient(args, network, state, batch), axis_name="learner")
         return jax.flatten_util.ravel_pytree(jax.jit(f)(np.zeros(1)))[0]
 
-    without = gradient(r2d2.Args(burn_in=0, n_step=2), r2d2.Batch(rest, warmed, batch.probability))
+    without = gradient(r2d2.Args(burn_in=0, n_step=2, gamma=0.9), r2d2.Batch(rest, warmed, batch.probability))
     assert_allclose(gradient(args, batch), without, atol=1e-5, equal_nan=False)
 
 

@@ -123,7 +123,7 @@ def test_the_normaliser_travels_with_the_policy():
 
 def test_the_warm_up_is_uniform_and_fractions_of_updates_add_up():
     flags = "--learning-starts 640 --total-timesteps 1280 --updates-per-step 0.1 --policy-frequency 4"
-    call(f"--env-id Pendulum-v1 {SHORT} {flags} --run-dir run --save-replay")
+    call(f"--env-id Pendulum-v1 {SHORT} {flags} --hold-noise 1 --run-dir run --save-replay")
     state = latest("run").arrays  # steps 576 to 1280 are owed 32 - 14 groups of 4 updates
     assert (state["critic_opt_state/count"], state["policy_opt_state/count"]) == (72, 18)
     actions = np.load("run/replay.npz")["steps/action/0"][:160]

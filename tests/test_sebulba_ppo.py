@@ -15,7 +15,7 @@ import toy_envs
 from harness import assert_same_state, series, shell, steps_of
 
 call = functools.partial(harness.call, "sebulba_ppo")
-SHORT = "--num-steps 32 --total-timesteps 1024 --eval-episodes 2"
+SHORT = "--num-envs 4 --num-steps 32 --total-timesteps 1024 --eval-episodes 2"
 
 
 def test_cartpole_is_solved_with_the_defaults(monkeypatch):
@@ -111,8 +111,8 @@ def test_a_factory_is_called_only_when_named_again():
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "simulator went away"), ("nan", "nan at step 512")])
 def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, message):
-    flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}' --num-steps 32"""
-    status, output = shell("sebulba_ppo", f"{flags} --run-dir run")
+    flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}'"""
+    status, output = shell("sebulba_ppo", f"{flags} --num-envs 4 --num-steps 32 --run-dir run")
     assert status == 1 and message in output.splitlines()[-1]
     assert time.time() - Path("fault").stat().st_mtime < 10
     checkpoint = harness.latest("run")

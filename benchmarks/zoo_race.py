@@ -53,7 +53,8 @@ def main(seeds: tuple[int, ...] = (11, 12, 13)) -> None:
         score = SHARE * task.score + (1 - SHARE) * zoo.random_score(env_id)
         both = f"--env-id {env_id} --total-timesteps {task.steps} --eval-every {task.steps // EVALUATIONS}"
         own = [*ours(script, both), "--eval-episodes", "10", *["--deterministic"] * (script != "sac")]
-        our_runs, their_runs = [], []
+        our_runs: list[Finish] = []
+        their_runs: list[Finish] = []
         for seed in seeds:
             for runs, command in ((our_runs, own), (their_runs, peer("rl_zoo3", f"{both} --algo {algo}"))):
                 runs.append(run_until([*command, "--seed", str(seed)], score, math.inf, best_evaluation))

@@ -44,8 +44,14 @@ def cell(finishes: list[Finish], score: float) -> str:
     return "; ".join(f"{'over ' * (finish.score < score)}{finish.seconds:,.0f}" for finish in finishes)
 
 
+def times_sooner(our_runs: list[Finish], their_runs: list[Finish], score: float) -> float:
+    """The median over seeds. A run of ours that ended short of the score counts as never getting there."""
+    pairs = zip(our_runs, their_runs)
+    return statistics.median(other.seconds / own.seconds if own.score >= score else 0 for own, other in pairs)
+
+
 def main(seeds: tuple[int, ...] = (11, 12, 13)) -> None:
-    """Prints each seed's seconds, and how many times sooner we are, as a geometric mean."""
+    """Prints each seed's seconds, and how many times sooner we are, as a geometric mean over the races."""
     print("| env | score | the zoo's | its seconds | ours | our seconds | sooner |\n" + "| --- " * 7 + "|")
     ratios = []
     for env_id, algo, counterpart, script in RACES:
@@ -58,11 +64,11 @@ def main(seeds: tuple[int, ...] = (11, 12, 13)) -> None:
         for seed in seeds:
             for runs, command in ((our_runs, own), (their_runs, peer("rl_zoo3", f"{both} --algo {algo}"))):
                 runs.append(run_until([*command, "--seed", str(seed)], score, math.inf, best_evaluation))
-        ratios.append(statistics.geometric_mean(b.seconds / a.seconds for a, b in zip(our_runs, their_runs)))
+        ratios.append(times_sooner(our_runs, their_runs, score))
         cells = [env_id, f"{score:,.0f}", algo.upper(), cell(their_runs, score)]
         cells += [f"`{script}`", cell(our_runs, score), f"{ratios[-1]:.1f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"{statistics.geometric_mean(ratios):.1f} times sooner")
+    print(f"{math.prod(ratios) ** (1 / len(ratios)):.1f} times sooner")
 
 
 if __name__ == "__main__":

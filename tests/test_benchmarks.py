@@ -16,6 +16,7 @@ import learning
 import race
 import speed
 import zoo
+import zoo_race
 from harness import QUICK, call, parsed
 
 
@@ -50,6 +51,12 @@ def test_the_flops_of_a_limit_are_those_that_xla_counts():
 def test_a_race_is_scored_over_its_last_steps():
     returns = [(10_000, 100), (20_000, 1), (40_000, 2), (45_000, 6)]
     assert race.recent_score(returns) == 3 and race.recent_score(returns[:2]) == -np.inf
+
+
+def test_a_run_that_ends_short_of_the_score_wins_no_race():
+    theirs = [race.Finish(0, 60, 100)] * 3
+    ours = [race.Finish(0, seconds, score) for seconds, score in [(10, 100), (5, 99), (30, 100)]]
+    assert zoo_race.times_sooner(ours, theirs, 100) == 2
 
 
 def test_a_score_is_scaled_from_random_play_to_the_zoos_and_an_unfinished_run_is_left_out(capsys):

@@ -932,6 +932,8 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = T
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    if not env.spaces.discrete and env.spaces.num_actions > 2:  # held actions trap a body of many joints
+        args = replace(args, hold_noise=args.hold_noise or 1)
     found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
 

@@ -212,3 +212,10 @@ def test_held_noise_lasts_by_a_power_law_across_rollouts_and_zero_is_never_held(
     np.testing.assert_allclose(np.bincount(lengths)[1:3] / len(lengths), [0.608, 0.152], atol=0.02)
     late = np.r_[np.zeros(500), 1].reshape(-1, 1, 1)
     assert np.array_equal(module_of("sac").Holder(100, rngs).hold(late), late)
+
+
+@pytest.mark.parametrize(("env_id", "longest"), [("MountainCarContinuous-v0", 100), ("HalfCheetah-v5", 1)])
+def test_sac_holds_its_first_actions_unless_they_move_many_joints(env_id, longest):
+    """With held actions, HalfCheetah ends at a third of its score."""
+    args, env = utils.find_env(sac.Args(env_id=env_id), None, sac.ATARI, factored=False)
+    assert sac.with_defaults(args, env).hold_noise == longest

@@ -137,8 +137,11 @@ class StackedEnvs:
 
 
 class WatchedEnvs:
+    """Shows the watch many steps at once. One by one, they would cost a tenth of the speed on CartPole."""
+
     def __init__(self, envs: Envs) -> None:
         self.watched = envs
+        self.unseen: list[Step] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.watched, name)
@@ -149,8 +152,20 @@ class WatchedEnvs:
 
     def step(self, actions: np.ndarray) -> Step:
         step = self.watched.step(actions)
-        watch.WATCH.see_step(step.obs, step.reward)
+        self.unseen.append(step)
+        if len(self.unseen) == 32:
+            self.show_steps()
         return step
+
+    @property
+    def episodes(self) -> Episodes:
+        self.show_steps()  # an actor asks as its rollout ends, before the learner can fail on it
+        return self.watched.episodes
+
+    def show_steps(self) -> None:
+        if self.unseen:
+            watch.WATCH.see_steps([step.obs for step in self.unseen], [step.reward for step in self.unseen])
+            self.unseen.clear()
 
 
 def unwrapped(envs: Envs, seeds: Sequence[int]) -> Envs:

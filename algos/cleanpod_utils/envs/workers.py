@@ -82,7 +82,8 @@ def serve(replies: int, parent: int) -> None:
     requests: Any = sys.stdin.buffer
     env, seeds = pickle.load(requests)
     seed_global_generators(seeds[0])
-    with env.for_training(seeds) as envs, open(replies, "wb") as pipe:
+    with contextlib.ExitStack() as stack, open(replies, "wb") as pipe:
+        envs = env.open(seeds, {}, False, stack)
         reply(envs.obs)
         while requests.peek(1):
             reply((envs.step(pickle.load(requests)), envs.episodes.take()))

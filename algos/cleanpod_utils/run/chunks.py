@@ -57,7 +57,7 @@ def look_for_the_culprit(args: JaxArgs, env: JaxEnv, actors: Any) -> None:
         obs = jax.device_get(envs.obs)
         noise = rng.random(obs.mask.shape) if env.reward_shape else rng
         envs, step, _ = advance(key, envs, env.spaces.random_actions(obs, noise))
-        watch.WATCH.see_step(*jax.device_get((step.obs, step.reward)))
+        watch.WATCH.see_steps(*jax.device_get(([step.obs], [step.reward])))
         if watch.WATCH.culprit:
             return
 

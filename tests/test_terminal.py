@@ -7,7 +7,7 @@ import pytest
 
 import cleanpod_utils as utils
 from cleanpod_utils.run.progress import Progress
-from harness import IN_JAX, QUICK, call, env, parsed, shell
+from harness import CYCLE, IN_JAX, QUICK, call, env, module_of, parsed, shell
 
 SOME = ["sebulba_ppo", "r2d2", "anakin_ppo", "anakin_pqn"]
 
@@ -34,6 +34,26 @@ def test_a_dull_env_is_told_of_once_and_a_lively_one_not(script, capsys):
 def test_a_number_that_is_not_finite_is_traced_to_its_source(script):
     with pytest.raises(FloatingPointError, match="^the env gave observation 3 = nan, so .* at step 384"):
         dull(script, poison=True)
+
+
+@pytest.mark.parametrize("flags", ["", "--worker-processes"])
+def test_such_a_number_is_traced_in_the_last_step_of_a_rollout(flags):
+    sizes = "--num-envs 4 --num-steps 71 --total-timesteps 1024 --eval-episodes 0"
+    with pytest.raises(FloatingPointError, match="^the env gave observation 3 = nan, so .* at step 284"):
+        call("sebulba_ppo", f"{sizes} {env('toy_envs:Dull', poison=True)} {flags}")
+
+
+def test_the_side_that_limits_a_run_is_that_of_its_last_cycles_and_not_of_a_warm_up(monkeypatch, capsys):
+    sac = module_of("sac")
+    receive = sac.receive
+
+    def with_known_waits(actors, run):
+        waits = {"time/actor_wait": 9.0 if run.step >= 30 * CYCLE else 0.0, "time/learner_wait": 1.0}
+        return receive(actors, run)[0], waits
+
+    monkeypatch.setattr(sac, "receive", with_known_waits)
+    call("sac", f"{QUICK['sac']} --total-timesteps {45 * CYCLE}")
+    assert "limited by the learner (each cycle, actors waited 9.000 s" in capsys.readouterr().out
 
 
 def test_the_time_left_leaves_out_each_compilation_and_a_small_return_has_its_digits(monkeypatch):

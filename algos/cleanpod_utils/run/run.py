@@ -107,7 +107,7 @@ class Run(Generic[State]):
         self.began = time.time()  # less the seconds of earlier launches
 
         self.logs: logs.Logs | None = None
-        self.waits: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))  # of the latest cycles
+        self.waits: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=25))  # of the latest cycles
         self.notes: set[str] = set()  # that have been printed
         self.signals = Signals()
         self.busy = threading.RLock()  # against the thread that saves a run which hangs

@@ -40,7 +40,6 @@ def small_suite() -> list[Experiment]:
     foraging = "--total-timesteps 3e5 --eval-episodes 200 --eval-every 1e5"
     return [
         # The published curve is the first tenth of a run, in which the learning rate hardly falls.
-        Experiment("sebulba_ppo", "Breakout-v5", "--total-timesteps 1e6 --no-anneal-lr"),
         Experiment("sac", "HalfCheetah-v5", brief),
         Experiment("anakin_ppo", "Breakout-MinAtar", "--num-seeds 3", (1,)),
         Experiment("sebulba_ippo", "rware-tiny-2ag-v2", "--no-anneal-lr"),

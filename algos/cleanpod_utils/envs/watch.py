@@ -30,7 +30,7 @@ class Watch:
 
     def see_numbers(self, what: str, batch: np.ndarray) -> None:
         self.see(what, batch)
-        if not self.culprit and not float(abs(batch).max(initial=0)) < HUGE:
+        if not self.culprit and not float(abs(batch).max(initial=0)) < HUGE:  # NaN fails any comparison
             place = np.unravel_index(np.argmax(abs(batch)), batch.shape)  # NaN is the largest
             name = "a reward" if what == "reward" else f"observation {place[-1]}"
             self.culprit = f"{name} = {batch[place]:g}"

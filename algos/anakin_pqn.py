@@ -33,7 +33,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.JaxArgs):  # which has the flags of the env, the seeds, the run folder and evaluation
+class Args(utils.JaxArgs, utils.CnnArgs):  # the flags of the env, seeds, run folder and evaluation
     env_id: str = "CartPole-v1"  # a gymnax id, module:name, or one of craftax/, jumanji/, pgx/
 
     num_envs: utils.Count = AUTO  # per seed
@@ -49,6 +49,7 @@ class Args(utils.JaxArgs):  # which has the flags of the env, the seeds, the run
     exploration_fraction: utils.Positive = AUTO  # the share of the run in which epsilon falls
     eval_epsilon: utils.Fraction = 0.0  # the chance of a random action in evaluation
     hidden_sizes: tuple[utils.Size, ...] = AUTO  # of the dense layers
+    bfloat16: bool = False  # train the convolution on a grid in half precision
 
 
 DEFAULTS = {  # a grid is an observation [H, W, C] that is too small for an image. Its values are the paper's
@@ -77,21 +78,24 @@ class QNetwork(nn.Module):
     num_actions: int
     grid_shape: tuple[int, ...] | None
     hidden_sizes: tuple[int, ...]
+    dtype: type  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
         """Observations [B, ...] -> Q-values [B, A]. The layer norms do the work of a target network."""
         x = obs.vector  # [B, D]: any observation arrives flat
         if self.grid_shape:
-            x = nn.Conv(16, (3, 3), padding="VALID", kernel_init=he_normal())(x.reshape(-1, *self.grid_shape))
+            conv = nn.Conv(16, (3, 3), padding="VALID", kernel_init=he_normal(), dtype=self.dtype)
+            x = jnp.float32(conv(x.reshape(-1, *self.grid_shape)))
             x = nn.relu(nn.LayerNorm()(x)).reshape(len(x), -1)
         for size in self.hidden_sizes:
             x = nn.relu(nn.LayerNorm()(nn.Dense(size, kernel_init=he_normal())(x)))
         return nn.Dense(self.num_actions, kernel_init=normal(1e-3))(x)  # or it would drown small rewards
 
 
-def build_network(args: Args, spaces: utils.Spaces) -> QNetwork:
-    return QNetwork(spaces.num_actions, spaces.grid_shape, args.hidden_sizes)
+def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> QNetwork:
+    dtype = jnp.bfloat16 if args.bfloat16 and training else jnp.float32  # so it plays alike on any machine
+    return QNetwork(spaces.num_actions, spaces.grid_shape, args.hidden_sizes, dtype)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -295,7 +299,7 @@ def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
 
 def player(args: Args, spaces: utils.Spaces, policy: optax.Params, deterministic: bool) -> utils.Player:
     """How one seed's agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
-    network = build_network(args, spaces)
+    network = build_network(args, spaces, training=False)
 
     @jax.jit
     def choose(memory: None, obs: utils.Obs, reward: Array, noise: Array) -> tuple[None, Array]:
@@ -328,6 +332,7 @@ def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
     utils.require(
         not env.spaces.pixels, f"{args.env_id} has images; use anakin_ppo.py, or --obs-layout vector."
     )
+    args = utils.with_precision(args, has_cnn=bool(env.spaces.grid_shape))
     return utils.fill_defaults(args, "grid" if env.spaces.grid_shape else "discrete", DEFAULTS)
 
 

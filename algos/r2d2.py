@@ -45,7 +45,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
+class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
     preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast: learns images sooner; gpu: big batches
 
@@ -150,6 +150,7 @@ class Inputs(NamedTuple):
 class Encoder(nn.Module):
     hidden_sizes: tuple[int, ...]
     relu: bool
+    dtype: type = jnp.float32  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
@@ -157,12 +158,14 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
+            conv = functools.partial(nn.Conv, padding="VALID", kernel_init=init, dtype=self.dtype)
             # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
-            x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
-            x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-            x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-            features.append(nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))))
+            x = nn.relu(conv(32, (8, 8), strides=4, padding=margins)(obs.image / 255))
+            x = nn.relu(conv(64, (4, 4), strides=2)(x))
+            x = nn.relu(conv(64, (3, 3), strides=1)(x))
+            x = nn.relu(nn.Dense(512, kernel_init=init, dtype=self.dtype)(x.reshape(len(x), -1)))
+            features.append(jnp.float32(x))
         if obs.vector is not None:
             x = obs.vector
             for size in self.hidden_sizes:
@@ -193,6 +196,7 @@ class Network(nn.Module):
     cell: str
     recurrent_size: int
     motion_gain: float
+    dtype: type
 
     def blank_memory(self, count: int) -> np.ndarray:
         return np.zeros((count, self.recurrent_size * (2 if self.cell == "lstm" else 1)), np.float32)
@@ -204,7 +208,9 @@ class Network(nn.Module):
         size = self.recurrent_size
         # All that needs no memory is computed for every step at once, outside the scan.
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
-        features = Encoder(self.hidden_sizes, relu=True)(prepare(flat.obs, self.motion_gain))
+        features = Encoder(self.hidden_sizes, relu=True, dtype=self.dtype)(
+            prepare(flat.obs, self.motion_gain)
+        )
         last = jnp.column_stack([nn.one_hot(flat.last_action, self.num_actions), rescale(flat.last_reward)])
         x = jnp.hstack([features, jnp.where(flat.first[:, None], 0, last)])
         drives = nn.Dense(gates * size, kernel_init=orthogonal())(x).reshape(*inputs.first.shape, -1)
@@ -235,8 +241,11 @@ def prepare(obs: utils.Obs, motion_gain: float) -> utils.Obs:
     return obs._replace(image=image)
 
 
-def build_network(args: Args, spaces: utils.Spaces) -> Network:
-    return Network(spaces.num_actions, args.hidden_sizes, args.cell, args.recurrent_size, args.motion_gain)
+def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Network:
+    dtype = jnp.bfloat16 if args.bfloat16 and training else jnp.float32  # so it plays alike on any machine
+    return Network(
+        spaces.num_actions, args.hidden_sizes, args.cell, args.recurrent_size, args.motion_gain, dtype
+    )
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -951,7 +960,7 @@ def choose(
 
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
-    network = build_network(args, spaces)
+    network = build_network(args, spaces, training=False)
     return utils.Player(
         choose=functools.partial(choose, network, policy),
         draw_noise=lambda rngs: roll_dice(args.eval_epsilon, 1, rngs)[0],
@@ -977,6 +986,7 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     if args.init_from:  # a trained policy fills the replay better than chance does
         args = replace(args, epsilon_decay_steps=args.epsilon_decay_steps or 0)
     found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}

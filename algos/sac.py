@@ -44,7 +44,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
+class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "HalfCheetah-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
     preset: Literal["textbook", "fast", "strong", "gpu"] = "textbook"  # fast saves time; strong, env steps
 
@@ -214,18 +214,21 @@ class TwinCritics(nn.Module):
 
 
 class Encoder(nn.Module):
+    dtype: type  # of the CNN's arithmetic. Its parameters and its output are always float32
+
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
         """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]. A vector stays as it is."""
         if obs.image is None:
             return obs.vector
         init = orthogonal(math.sqrt(2))
+        conv = functools.partial(nn.Conv, padding="VALID", kernel_init=init, dtype=self.dtype)
         # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
         margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
-        x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
-        x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-        x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-        x = nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1)))
+        x = nn.relu(conv(32, (8, 8), strides=4, padding=margins)(obs.image / 255))
+        x = nn.relu(conv(64, (4, 4), strides=2)(x))
+        x = nn.relu(conv(64, (3, 3), strides=1)(x))
+        x = jnp.float32(nn.relu(nn.Dense(512, kernel_init=init, dtype=self.dtype)(x.reshape(len(x), -1))))
         return x if obs.vector is None else jnp.hstack([x, obs.vector])
 
 
@@ -235,10 +238,13 @@ class Network(NamedTuple):
     critics: TwinCritics
 
 
-def build_network(args: Args, spaces: utils.Spaces) -> Network:
+def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Network:
+    dtype = jnp.bfloat16 if args.bfloat16 and training else jnp.float32  # so it plays alike on any machine
     head = PolicyNetwork(spaces.num_actions, spaces.discrete, args.hidden_sizes)
     outputs = spaces.num_actions if spaces.discrete else 1
-    return Network(Encoder(), head, TwinCritics(outputs, args.hidden_sizes, args.layer_norm, args.cross_q))
+    return Network(
+        Encoder(dtype), head, TwinCritics(outputs, args.hidden_sizes, args.layer_norm, args.cross_q)
+    )
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -936,7 +942,7 @@ def choose(
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
-        choose=functools.partial(choose, build_network(args, spaces), policy),
+        choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
         deterministic=deterministic,
     )
@@ -958,6 +964,7 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = T
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     if not env.spaces.discrete and env.spaces.num_actions > 2:  # held actions trap a body of many joints
         args = replace(args, hold_noise=args.hold_noise or 1)
     found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}

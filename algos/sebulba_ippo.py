@@ -46,7 +46,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.TeamArgs):  # which has the flags of the env, opponents, devices, run folder and evaluation
+class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, devices and the run
     env_id: str = "Foraging-8x8-2p-1f-v3"  # of lbforaging or rware, module:Name-v0 or module:parallel_env
     preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
 
@@ -152,6 +152,7 @@ class Gaussian(NamedTuple):
 class Encoder(nn.Module):
     hidden_sizes: tuple[int, ...]
     relu: bool
+    dtype: type = jnp.float32  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
@@ -159,12 +160,14 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
+            conv = functools.partial(nn.Conv, padding="VALID", kernel_init=init, dtype=self.dtype)
             # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
-            x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
-            x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-            x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-            features.append(nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))))
+            x = nn.relu(conv(32, (8, 8), strides=4, padding=margins)(obs.image / 255))
+            x = nn.relu(conv(64, (4, 4), strides=2)(x))
+            x = nn.relu(conv(64, (3, 3), strides=1)(x))
+            x = nn.relu(nn.Dense(512, kernel_init=init, dtype=self.dtype)(x.reshape(len(x), -1)))
+            features.append(jnp.float32(x))
         if obs.vector is not None:
             x = obs.vector
             for size in self.hidden_sizes:
@@ -182,6 +185,7 @@ class ActorCritic(nn.Module):
     hidden_sizes: tuple[int, ...]
     relu: bool
     policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
+    dtype: type
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -190,9 +194,9 @@ class ActorCritic(nn.Module):
         if obs.image is not None and obs.image.shape[-1] > self.own_channels:
             own = own._replace(image=obs.image[..., : self.own_channels])
             obs = obs._replace(image=obs.image[..., self.own_channels :])
-        features = Encoder(self.hidden_sizes, self.relu)(own)
+        features = Encoder(self.hidden_sizes, self.relu, self.dtype)(own)
         head = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01), name="policy")(features)
-        features = Encoder(self.hidden_sizes, self.relu)(obs)
+        features = Encoder(self.hidden_sizes, self.relu, self.dtype)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
             log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
@@ -210,7 +214,8 @@ def masked_logits(head: Array, mask: Array | None) -> Array:
     return jnp.where(mask.reshape(head.shape), head, -1e9).reshape(len(head), -1, mask.shape[-1])
 
 
-def build_network(args: Args, spaces: utils.TeamSpaces) -> ActorCritic:
+def build_network(args: Args, spaces: utils.TeamSpaces, training: bool = True) -> ActorCritic:
+    dtype = jnp.bfloat16 if args.bfloat16 and training else jnp.float32  # so it plays alike on any machine
     return ActorCritic(
         spaces.num_actions,
         spaces.discrete,
@@ -219,6 +224,7 @@ def build_network(args: Args, spaces: utils.TeamSpaces) -> ActorCritic:
         args.hidden_sizes,
         args.relu,
         args.policy_per_agent,
+        dtype,
     )
 
 
@@ -344,15 +350,24 @@ def normalised_part(obs: utils.Obs) -> Array:
     return obs.image if obs.vector is None else obs.vector
 
 
+def channels_last(obs: utils.Obs) -> utils.Obs:
+    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
+    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
+
+
+def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
+    """Standardises the vector, or else an image whose channels are last, if there are moments."""
+    if moments is None:
+        return obs
+    if obs.vector is not None:
+        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
+    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
+    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
+
+
 def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """What the network sees: standardised, if there are moments, and with an image's channels last."""
-    if moments is not None:
-        x = jnp.clip(standardise(normalised_part(obs), moments), -10, 10)
-        # The 255 cancels that by which the network divides an image, which else stays uint8 until then.
-        obs = obs._replace(image=255 * x) if obs.vector is None else obs._replace(vector=x)
-    if obs.image is not None:
-        obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-    return obs
+    """Returns what the network sees."""
+    return normalised(channels_last(obs), moments)
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -772,13 +787,16 @@ def learn_from_rollout(
     unexplained = rollout_moments(advantage, rollout).var / (rollout_moments(target, rollout).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
         state, advantage = scale_advantages(state, advantage, rollout_moments(advantage, rollout))
-    steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, target)
+    steps = Batch(
+        channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
+    )
     steps = jax.tree.map(flatten, steps)
-    steps = steps._replace(obs=prepare(steps.obs, actor_moments))
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        return update(args, network, state, merge_axes(jax.tree.map(lambda x: x[rows], steps)), learning_rate)
+        batch = jax.tree.map(lambda x: x[rows], steps)
+        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
+        return update(args, network, state, merge_axes(batch), learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
     minibatches = shuffle(shuffle_key, args, args.num_envs * args.num_steps)
@@ -882,7 +900,7 @@ def choose(
 def player(args: Args, spaces: utils.TeamSpaces, policy: Policy, deterministic: bool) -> utils.Player:
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
-        choose=functools.partial(choose, build_network(args, spaces), policy),
+        choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
         deterministic=deterministic,
     )
@@ -906,6 +924,7 @@ def load_policy(
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     known = env.spaces.cooperative  # lbforaging or rware, in whose grids the rare cells matter most
     found: dict[str, object] = {
         "norm_obs": not env.spaces.pixels,

@@ -42,7 +42,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 
 
 @dataclass
-class Args(utils.HostArgs):  # which has the flags of the env, the devices, the run folder and evaluation
+class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
     preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast: learns images sooner; gpu: big batches
 
@@ -155,6 +155,7 @@ class Gaussian(NamedTuple):
 class Encoder(nn.Module):
     hidden_sizes: tuple[int, ...]
     relu: bool
+    dtype: type = jnp.float32  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
@@ -162,12 +163,14 @@ class Encoder(nn.Module):
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
+            conv = functools.partial(nn.Conv, padding="VALID", kernel_init=init, dtype=self.dtype)
             # The Nature CNN covers 36 + 8k pixels each way, as 84 are. It would be blind to any left over.
             margins = [(0, max(36 - size, (36 - size) % 8)) for size in obs.image.shape[1:3]]
-            x = nn.relu(nn.Conv(32, (8, 8), strides=4, padding=margins, kernel_init=init)(obs.image / 255))
-            x = nn.relu(nn.Conv(64, (4, 4), strides=2, padding="VALID", kernel_init=init)(x))
-            x = nn.relu(nn.Conv(64, (3, 3), strides=1, padding="VALID", kernel_init=init)(x))
-            features.append(nn.relu(nn.Dense(512, kernel_init=init)(x.reshape(len(x), -1))))
+            x = nn.relu(conv(32, (8, 8), strides=4, padding=margins)(obs.image / 255))
+            x = nn.relu(conv(64, (4, 4), strides=2)(x))
+            x = nn.relu(conv(64, (3, 3), strides=1)(x))
+            x = nn.relu(nn.Dense(512, kernel_init=init, dtype=self.dtype)(x.reshape(len(x), -1)))
+            features.append(jnp.float32(x))
         if obs.vector is not None:
             x = obs.vector
             for size in self.hidden_sizes:
@@ -183,14 +186,15 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
+    dtype: type
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
         """The action distribution and the value [B] of prepared observations."""
-        features = Encoder(self.hidden_sizes, self.relu)(obs)
+        features = Encoder(self.hidden_sizes, self.relu, self.dtype)(obs)
         head = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01), name="policy")(features)
         if not self.shared_torso:
-            features = Encoder(self.hidden_sizes, self.relu)(obs)
+            features = Encoder(self.hidden_sizes, self.relu, self.dtype)(obs)
         value = nn.Dense(1, kernel_init=orthogonal(1.0), name="value")(features)[:, 0]
         if not self.discrete:
             log_std = self.param("log_std", nn.initializers.zeros, (self.num_actions,))
@@ -208,8 +212,11 @@ def masked_logits(head: Array, mask: Array | None) -> Array:
     return jnp.where(mask.reshape(head.shape), head, -1e9).reshape(len(head), -1, mask.shape[-1])
 
 
-def build_network(args: Args, spaces: utils.Spaces) -> ActorCritic:
-    return ActorCritic(spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu)
+def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> ActorCritic:
+    dtype = jnp.bfloat16 if args.bfloat16 and training else jnp.float32  # so it plays alike on any machine
+    return ActorCritic(
+        spaces.num_actions, spaces.discrete, args.shared_torso, args.hidden_sizes, args.relu, dtype
+    )
 
 
 # ---------------------------------------------------------------------------------------------- Maths
@@ -318,15 +325,24 @@ def normalised_part(obs: utils.Obs) -> Array:
     return obs.image if obs.vector is None else obs.vector
 
 
+def channels_last(obs: utils.Obs) -> utils.Obs:
+    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
+    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
+
+
+def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
+    """Standardises the vector, or else an image whose channels are last, if there are moments."""
+    if moments is None:
+        return obs
+    if obs.vector is not None:
+        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
+    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
+    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
+
+
 def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """What the network sees: standardised, if there are moments, and with an image's channels last."""
-    if moments is not None:
-        x = jnp.clip(standardise(normalised_part(obs), moments), -10, 10)
-        # The 255 cancels that by which the network divides an image, which else stays uint8 until then.
-        obs = obs._replace(image=255 * x) if obs.vector is None else obs._replace(vector=x)
-    if obs.image is not None:
-        obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-    return obs
+    """Returns what the network sees."""
+    return normalised(channels_last(obs), moments)
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -675,13 +691,16 @@ def learn_from_rollout(
     unexplained = batch_moments(flatten(advantage)).var / (batch_moments(flatten(target)).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
         state, advantage = scale_advantages(state, advantage, batch_moments(flatten(advantage)))
-    steps = Batch(rollout.obs, rollout.action, rollout.log_prob, rollout.value, advantage, target)
+    steps = Batch(
+        channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
+    )
     steps = jax.tree.map(flatten, steps)
-    steps = steps._replace(obs=prepare(steps.obs, actor_moments))
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        return update(args, network, state, jax.tree.map(lambda x: x[rows], steps), learning_rate)
+        batch = jax.tree.map(lambda x: x[rows], steps)
+        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
+        return update(args, network, state, batch, learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
     minibatches = shuffle(shuffle_key, args, args.num_envs * args.num_steps)
@@ -766,7 +785,7 @@ def choose(
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
-        choose=functools.partial(choose, build_network(args, spaces), policy),
+        choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
         deterministic=deterministic,
     )
@@ -788,6 +807,7 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
+    args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     has_vector = env.spaces.blank_obs.vector is not None
     found: dict[str, object] = {"norm_obs": has_vector, "magnify_rare": not has_vector}
     found |= dict.fromkeys(env.normalisers, True)  # ours take the place of the env's own

@@ -58,6 +58,19 @@ def pooled(env_id: str, count: int, games: list[float]) -> Any:
     return Pooled()
 
 
+def in_bfloat16(cnn: Any) -> None:
+    """Puts a PyTorch CNN under autocast, with channels last, which is its fastest layout on a CPU."""
+    import torch
+
+    forward = cnn.to(memory_format=torch.channels_last).forward
+
+    def autocast(images: Any) -> Any:
+        with torch.autocast("cpu", torch.bfloat16):
+            return forward(images.contiguous(memory_format=torch.channels_last)).float()
+
+    cnn.forward = autocast
+
+
 def sb3_ppo(args: Any, log: Log) -> None:
     """128 steps a rollout, 4 epochs of 4 minibatches, and the default networks, which are ours too."""
     import ale_py  # noqa: F401 (registers the games)
@@ -80,6 +93,8 @@ def sb3_ppo(args: Any, log: Log) -> None:
     else:
         model = PPO("MlpPolicy", envs, 1e-3, seed=args.seed, **same)
     model.set_logger(Logger(None, []))  # or each call of `learn` makes a folder
+    if args.autocast:
+        in_bfloat16(model.policy.features_extractor)
     while model.num_timesteps < args.total_timesteps:
         model.learn(steps, reset_num_timesteps=False)
         log.cycle(model.num_timesteps)
@@ -426,6 +441,7 @@ if __name__ == "__main__":
     parser.add_argument("--total-timesteps", type=int, required=True)
     parser.add_argument("--num-envs", type=int, default=1)
     parser.add_argument("--envpool", action="store_true")
+    parser.add_argument("--autocast", action="store_true")
     parser.add_argument("--flops", type=float, default=0)
     parser.add_argument("--num-steps", type=int, default=128)
     parser.add_argument("--update-epochs", type=int, default=4)

@@ -99,6 +99,8 @@ def cases(rejax_python: str) -> dict[str, dict[str, list[str]]]:
         "breakout": {
             "SB3 on envpool": peer("sb3_ppo", f"{breakout} --envpool"),
             "SB3": peer("sb3_ppo", breakout),
+            "SB3 under autocast": peer("sb3_ppo", f"{breakout} --envpool --autocast"),
+            "--no-bfloat16": ours("sebulba_ppo", f"{breakout} --no-bfloat16"),
             "sebulba_ppo": ours("sebulba_ppo", breakout),
             "limit": peer("limit", f"{breakout} --total-timesteps 2048 --flops {ppo_flops([*CNN, 512 * 5])}"),
         },

@@ -1,6 +1,7 @@
 """Our settings for a CPU: they give JAX's own results, and leave other programs alone."""
 
 import json
+import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -57,10 +58,8 @@ def test_every_convolution_of_a_gradient_inside_scan_has_the_fast_layout():
     layer, x = nn.Conv(4, (3, 3), 2), np.ones((2, 9, 9, 2), np.float32)
     gradient = jax.grad(lambda params, x: (layer.apply(params, x) ** 2).sum(), (0, 1))
     program = jax.jit(lambda params, xs: lax.map(lambda x: gradient(params, x), xs))
-    text = program.lower(layer.init(jax.random.key(0), x), np.stack([x, x])).compile().as_text()
-    layouts = [
-        line.split("dim_labels=")[1].split(",")[0] for line in text.splitlines() if " convolution(" in line
-    ]
+    text = program.lower(layer.init(jax.random.key(0), x), np.stack([x, x])).as_text("hlo")
+    layouts = re.findall(r"dim_labels=([\w>-]+)", text)
     assert layouts == ["b01f_01io->b01f"] * 3
     assert "lhs_dilate" not in text  # or three quarters of a convolution's products would be with zeros
 

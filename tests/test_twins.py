@@ -22,7 +22,7 @@ VERSIONS = {  # names with several meanings -> the groups of scripts that share 
     "act act_in_columns fast_act blank_state collect cycle init_agents noise_of": [],
     "ActorState Recurrent as_one_team": [],
     "Acted": [{PPO, RNN, TEAM}],
-    "LearnerState Policy make_optimizer prepare": [ALL_PPO],
+    "LearnerState Policy make_optimizer normalised prepare": [ALL_PPO],
     "Gaussian ppo_loss update_normalisers": [{PPO, RNN, ANAKIN}, TEAMS],
     "batch_moments merge_obs_moments": [set(QUICK) - TEAMS, TEAMS],
     "Encoder": [{*ALL_PPO, "r2d2"}],

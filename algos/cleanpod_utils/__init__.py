@@ -19,7 +19,7 @@ For host envs a `main` has this shape, and docs/forking.md has a whole one. For 
 from .flags.declared import BaseArgs  # the env, the run folder, evaluation. All of those below have them too
 from .flags.declared import JaxArgs, HostEnvArgs  # for envs in JAX, with many seeds; for envs on the host
 from .flags.declared import RunArgs  # presets, learner devices and jobs
-from .flags.declared import OpponentArgs  # for several agents
+from .flags.declared import CnnArgs, OpponentArgs  # for --bfloat16; for several agents
 from .flags.declared import HostArgs, TeamArgs  # HostEnvArgs, RunArgs and actor threads; and with opponents
 from .flags.declared import Count, Fraction, Positive, Size, Steps, Weight  # numbers with a range
 from .flags.declared import AUTO, Usual  # a default that a table gives; one that a table may give
@@ -27,7 +27,7 @@ from .flags.merging import fill_defaults
 from .flags.parsing import parse_flags
 from .flags.tracing import traced  # the flags for compiled code, whose floats change with no new compilation
 from .run.command import cli
-from .run.launch import start
+from .run.launch import start, with_precision
 
 # Envs. A network gets an Obs(vector, image, mask), and gives indices or numbers in [-1, 1].
 from .envs.find import find_env, find_team

@@ -92,6 +92,13 @@ class RunArgs(BaseArgs):
 
 
 @dataclass(kw_only=True)
+class CnnArgs(BaseArgs):
+    """The flag of a script that has a convolutional network."""
+
+    bfloat16: bool = AUTO  # train the CNN in half precision; by default on images, where that is faster
+
+
+@dataclass(kw_only=True)
 class JaxArgs(BaseArgs):
     """Of a script whose envs are written in JAX, and whose state is `Agents`."""
 
@@ -146,6 +153,7 @@ NOTES = {"given", "sources", "untrained"}  # what a launch finds out about the f
 PATHS = {"run_dir", "resume", "evaluate", "episodes_csv"}
 JOB = {"coordinator", "num_processes", "process_id", "slurm", "join_timeout"}
 LAYOUT = {"actor_device_ids", "learner_device_ids", "num_actor_threads", "worker_processes", "cpu_actors"}
+LAYOUT |= {"bfloat16"}
 LAUNCH = PATHS | JOB | LAYOUT | {"auto_resume"}  # never restored from a folder
 OPPONENTS = {"opponents", "opponent_policy", "eval_opponent_policy"}
 SOURCE = {"init_from", "best"}

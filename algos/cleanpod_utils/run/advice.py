@@ -10,7 +10,7 @@ import jax
 
 from ..arrays import Tree, first_not_finite, named_leaves
 from ..envs import watch
-from ..flags.declared import BaseArgs, HostArgs, RunArgs
+from ..flags.declared import BaseArgs, CnnArgs, HostArgs, RunArgs
 
 
 def layout(args: BaseArgs) -> list[str]:
@@ -23,6 +23,8 @@ def layout(args: BaseArgs) -> list[str]:
         ]
         threads = f"{args.num_actor_threads} thread(s) on each of {homes}"
         lines.append(f"actors: {args.num_envs} envs, {threads}, policy lag {args.policy_lag}")
+    if isinstance(args, CnnArgs) and args.bfloat16 is not None:
+        lines.append(f"the CNN trains in {'bfloat16' if args.bfloat16 else 'float32'}")
     is_textbook = isinstance(args, RunArgs) and args.preset == "textbook"
     if jax.default_backend() == "gpu" and is_textbook and not args.resume:
         lines.append("hint: the defaults are sized for a CPU, and may leave this GPU idle; try --preset gpu")

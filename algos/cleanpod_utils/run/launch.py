@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -23,6 +23,7 @@ from ..flags.declared import (
     OPTIONS,
     Args,
     BaseArgs,
+    CnnArgs,
     HostArgs,
     HostEnvArgs,
     JaxArgs,
@@ -36,6 +37,7 @@ from ..machine import cpu, jobs
 from . import checkpoints, migrations, sources, warm_start
 from .checkpoints import Checkpoint
 
+Cnn = TypeVar("Cnn", bound=CnnArgs)
 INPUTS = {"frame_stack", "obs_layout", "norm_obs", "centralized_critic"}  # these shape what a network is fed
 
 
@@ -77,6 +79,14 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     host.seed_global_generators(args.seed + args.process_id)
     warm_start.UNUSED_SOURCE.set(bool(saved and saved.is_source))
     return args, saved
+
+
+def with_precision(args: Cnn, has_cnn: bool) -> Cnn:
+    """Returns a copy of `args` in which --bfloat16 is decided, or is None if the network has no CNN."""
+    require(has_cnn or not args.bfloat16, "--bfloat16 is for a CNN, and this env gets none; leave it out.")
+    if not has_cnn:
+        return dataclasses.replace(args, bfloat16=AUTO)
+    return dataclasses.replace(args, bfloat16=cpu.has_fast_bfloat16()) if args.bfloat16 is AUTO else args
 
 
 def on_its_devices(args: Any, script: str) -> Any:

@@ -148,3 +148,18 @@ def test_pong_is_still_drawn_with_seaborn():
     flags += " --eval-max-steps 2 --run-dir run"
     status, output = shell("anakin_pqn", f"{QUICK['anakin_pqn']} {flags}")
     assert status == 0 and list(Path("run").rglob("*.mp4")), output
+
+
+def test_an_empty_array_passes_through_shard_map():
+    """An env's state may hold one, and JAX makes one for some indexing. jaxlib 0.11.2 crashes on either."""
+
+    def step(carry, _):
+        x, empty = carry
+        return (x.at[:, :3].add(x) + empty.sum(), empty + 1), None
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("envs",))
+    sharded = jax.shard_map(
+        lambda *carry: lax.scan(step, carry, length=3)[0], mesh=mesh, in_specs=P("envs"), out_specs=P("envs")
+    )
+    x, empty = jax.jit(sharded)(jnp.ones((4, 3)), jnp.ones((4, 0)))
+    assert (x == 8).all() and empty.shape == (4, 0)

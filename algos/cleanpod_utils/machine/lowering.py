@@ -1,4 +1,4 @@
-"""Hands a network's products, convolutions and sums to XLA in the forms that a CPU computes fastest."""
+"""Hands operations to XLA in the forms that a CPU computes fastest, or that do not crash it."""
 
 import math
 from typing import Any
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
+from jax._src.shard_map import shard_map_p
 from jax.interpreters import mlir
+from jax.interpreters.ad import zeros_like_aval
 
 from . import onednn
 
@@ -21,6 +23,7 @@ def register() -> None:
     mlir.register_lowering(lax.dot_general_p, lower_product, "cpu")
     mlir.register_lowering(lax.conv_general_dilated_p, lower_convolution, "cpu")
     mlir.register_lowering(lax.reduce_sum_p, lower_sum, "cpu")
+    mlir.register_lowering(shard_map_p, lower_shard_map)
 
 
 def is_plain(context: Any) -> bool:
@@ -168,3 +171,19 @@ def lower_sum(context: Any, x: Any, **options: Any) -> Any:
         return lax.reduce_sum_p.bind(x.astype(jnp.float32), **options).astype(jnp.bfloat16)
 
     return mlir.lower_fun(add_up, multiple_results=False)(context, x)
+
+
+def lower_shard_map(context: Any, *inputs: Any, **options: Any) -> Any:
+    """Makes empty inputs inside the mapped function. On several devices, jaxlib 0.11.2 crashes on them."""
+    jaxpr = options["jaxpr"]
+    specs = {n: spec for n, spec in enumerate(options["in_specs"]) if context.avals_in[n].size}
+    if len(specs) == len(inputs):
+        return JAX_RULES[shard_map_p].rule(context, *inputs, **options)
+
+    def on_device(given: dict[int, jax.Array]) -> tuple[jax.Array, ...]:
+        whole = [given[n] if n in given else zeros_like_aval(x.aval) for n, x in enumerate(jaxpr.invars)]
+        return tuple(jax.core.eval_jaxpr(jaxpr, [], *whole))
+
+    layout = {name: options[name] for name in ("mesh", "out_specs", "check_vma")}
+    mapped = jax.shard_map(on_device, in_specs=(specs,), **layout)
+    return mlir.lower_fun(lambda *inputs: mapped({n: inputs[n] for n in specs}))(context, *inputs)

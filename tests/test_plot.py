@@ -8,10 +8,12 @@ from pathlib import Path
 
 import matplotlib.image
 import numpy as np
+import pandas as pd
 import pytest
 from cleanpod_command import figure, plot, scores
+from scipy import stats
 
-from harness import QUICK, SHORT, call, shell
+from harness import QUICK, SHORT, call, env, latest, series, shell
 
 TAG = "charts/episodic_return"
 
@@ -28,7 +30,7 @@ def write_run(rows, env="Env-v0", name="ppo", **flags):
 
 def finals(tag=TAG):
     groups = plot.read_groups([Path("runs")], tag)
-    return {name: list(map(scores.final, curves)) for (_, name), curves in groups.items()}
+    return {name: scores.finals(group).tolist() for (_, name), group in groups.items()}
 
 
 @pytest.mark.parametrize(("output", "magic"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF")])
@@ -40,13 +42,16 @@ def test_runs_of_unequal_length_or_with_no_episode_are_named(output, magic, caps
         write_run([f"9,1,{TAG},2", f"9,1,seed1/{TAG},2", f"9,1,seed2/{TAG},2"], "Other-v0", "many"),
         Path("nowhere"),
     ]
+    for folder, rows in zip(folders, ["\n95,2,{0},20\n100,3,{0},20", "\n50,7,{0},20"]):
+        with (folder / "metrics.csv").open("a") as file:
+            file.write(rows.format("charts/episodes"))
     plot.main(folders, output=Path(output), threshold=3)
     out, err = capsys.readouterr()
     assert out.splitlines()[2:] == [
         "| Env-v0 | \\$b\\$ | 2 | 50 to 100 | 3.00 ± 12.71 | 2.00; 4.00 | 2 of 2 | 75 ± 318 | 5.00 ± 25.41 |",
         "| Other-v0 | many | 2 | 9 | 2.00 ± 0.00 | 2.00; 2.00 | 0 of 2 | - | - |",
     ]
-    assert "run0 (100), runs/run1 (50)" in err and "left out runs/run2" in err and "left out nowhere" in err
+    assert "left out runs/run2" in err and "left out nowhere" in err
     assert Path(output).read_bytes().startswith(magic)
 
 
@@ -129,24 +134,114 @@ def test_a_log_that_cannot_be_read_is_named_with_the_cause(data, cause, capsys):
     assert "run0/metrics.csv: " in (err := capsys.readouterr().err) and cause in err
 
 
-def test_the_statistics_over_envs_are_those_of_rliable():
+def test_the_statistics_over_envs_are_those_of_rliable(monkeypatch):
     """The expected values are from rliable 1.2.0 on these scores, with 10,000 and 2,000 resamples."""
     ours = np.array([[7, 8, 7, 4, 6], [8, 7, 7, 6, 5], [7, 5, 6, 5, 4], [3, 7, 7, 7, 5]]) / 10
     theirs = np.array([[5, -2, 5, 4, 3], [4, 0, 5, 10, 0], [8, 4, 10, 6, 5], [7, 3, 2, 6, 5]]) / 10
-    mean, *interval = scores.bootstrap(scores.interquartile_mean, ours)
+    assert scores.with_bootstrap("x", scores.interquartile_mean, [*ours]).text == "0.63"  # too few seeds
+    monkeypatch.setattr(scores, "ENOUGH_SEEDS", 5)
+    mean, *interval = scores.with_bootstrap("x", scores.interquartile_mean, [*ours]).numbers.values()
     assert mean == pytest.approx(0.63) and interval == pytest.approx([0.55, 0.69], abs=0.011)
-    chance, *interval = scores.bootstrap(scores.chance_of_winning, ours, theirs)
+    chance, *interval = scores.with_bootstrap(
+        "x", scores.chance_of_winning, [*ours, *theirs]
+    ).numbers.values()
     assert chance == pytest.approx(0.685) and interval == pytest.approx([0.525, 0.83], abs=0.016)
 
 
+def test_unequal_numbers_of_seeds_count_as_if_each_env_had_their_common_multiple():
+    rng = np.random.default_rng(0)
+    few = [rng.normal(size=n) for n in (2, 3, 4)]
+    expected = stats.trim_mean(np.concatenate([x.repeat(12 // len(x)) for x in few]), 0.25)
+    assert scores.interquartile_mean(*few) == pytest.approx(expected)
+    many = [rng.normal(size=n) for n in (10, 11, 13, 17, 19, 23)]  # whose common multiple is ten million
+    mean, low, high = scores.with_bootstrap("x", scores.interquartile_mean, many).numbers.values()
+    assert low < mean < high
+
+
+def test_labels_follow_the_arguments_and_seeds_their_numbers(capsys):
+    theirs = [write_run(score, name="baseline", seed=seed) for seed, score in [(10, 1), (9, 2)]]
+    plot.main([write_run(5, name="ours", seed=1), *theirs], output=Path("a.csv"), labels=("Ours", "Baseline"))
+    out, err = capsys.readouterr()
+    assert "| Ours | 1 | 100 | 5.00 |" in out and out.endswith("| 2.00; 1.00 |\n")
+    assert "Ours is ours\nBaseline is baseline" in err
+
+
+def episodes(*rows):
+    """The log of (step, mean return, number of episodes) rows."""
+    return [f"{t},1,{tag},{x}" for t, *values in rows for tag, x in zip((TAG, "charts/episodes"), values)]
+
+
+def reached(threshold):
+    groups = plot.read_groups([Path("runs")], TAG)
+    return [
+        scores.first_reaching(x, threshold).step.tolist() for y in groups.values() for x in y.curves.values()
+    ]
+
+
+def test_a_row_weighs_as_many_episodes_as_it_has():
+    write_run(episodes((95, 1000, 1), (100, 20, 9)))
+    assert finals() == {"ppo": [118]}
+    (group,) = plot.read_groups([Path("runs")], TAG).values()
+    group.curves[Path("runs/run0")].points.step = [99, 100]
+    assert figure.lines_of(group, "step").iloc[-1, 0] == 118
+
+
+def test_a_threshold_is_reached_by_twenty_episodes_or_by_the_evaluation_that_met_a_target():
+    write_run(
+        episodes((1, 1, 1), (2, 0, 10), (3, 1, 1), (4, 0, 10), (5, 1, 15), (6, 1, 5), (7, 1, 1)), seed=1
+    )
+    write_run([*episodes((1, 0, 30)), "1,1,eval/return,1", "2,1,eval/return,0"], seed=2)
+    write_run([*episodes((1, 0, 30)), "2,1,eval/return,1"], seed=3, target_return=0.9)
+    assert reached(0.9) == [[6], [], [2]]
+
+
+def test_the_table_tells_of_seeds_that_diverged_and_main_counts_them(capsys):
+    flags = f"{env('toy_jax_envs:Cursed', share=0.01)} --num-seeds 6 --eval-episodes 1 --run-dir runs/a"
+    result = call("anakin_ppo", f"{QUICK['anakin_ppo']} {flags}")
+    count = latest("runs/a").arrays["diverged"].sum()
+    each = [series("runs/a", f"seed{seed}/eval/return")[-1] for seed in range(1, 7)]
+    assert 0 < count < 6 and each == [(1024, result.eval_returns[-1])] * 6
+    capsys.readouterr()
+    plot.main([Path("runs")], output=Path("a.csv"), format="csv")
+    (row,) = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert (row["seeds"], row["diverged"]) == ("6", str(count))
+
+
+def test_a_csv_table_has_one_plain_number_in_a_column(capsys):
+    for seed, score in (1, 1000.5), (2, 3000):
+        write_run([f"200704,1,{TAG},{score}"], seed=seed)
+    plot.main([Path("runs")], output=Path("a.csv"), format="csv")
+    assert capsys.readouterr().out.splitlines() == [
+        "env,name,seeds,fewest_steps,steps,final,final_margin,seed_1,seed_2",
+        "Env-v0,ppo,2,200704,200704,2000.25,12703.0282,1000.5,3000",
+    ]
+
+
+@pytest.mark.parametrize("wall_time", [False, True])
+def test_a_figure_for_a_papers_column_has_all_its_text_inside(wall_time):
+    sweep()
+    drawn = figure.draw(plot.read_groups([Path("runs")], TAG), "eval/length", wall_time, (3.25, 2.2), True)
+    drawn.savefig("a.png")
+    for part in (
+        *drawn.legends,
+        *(x for panel in drawn.axes for x in (panel.xaxis.label, panel.yaxis.label)),
+    ):
+        assert drawn.bbox.count_contains(part.get_window_extent().corners()) == 4 or not part.get_text()
+
+
 def test_envs_are_scaled_and_weigh_the_same_with_any_number_of_seeds(capsys):
-    for name, env, values in [("=a", "A", [4]), ("=a", "B", [90] * 3), ("b", "A", [2]), ("b", "B", [95, 5])]:
+    for name, env_id, values in [
+        ("=a", "A", [4]),
+        ("=a", "B", [90] * 3),
+        ("b", "A", [2]),
+        ("b", "B", [95, 5]),
+    ]:
         for seed, value in enumerate(values):
-            write_run(value, env, name, seed=seed)
+            write_run(value, env_id, name, seed=seed)
     Path("ranges.json").write_text('{"A": [0, 10], "B": [0, 100]}')
     plot.main([Path("runs")], output=Path("a.csv"), format="csv", ranges=Path("ranges.json"))
     _, means, duels, _ = (list(csv.reader(x.splitlines())) for x in capsys.readouterr().out.split("\n\n"))
-    assert means[1:] == [["'=a", "0.65"], ["b", "0.20"]] and duels[1:] == [["'=a", "b", "0.75"]]
+    assert means[1:] == [["'=a", "0.65"], ["b", "0.2"]] and duels[1:] == [["'=a", "b", "0.75"]]
     Path("ranges.json").write_text('{"A": [0, 10]}')
     with pytest.raises(SystemExit, match="2"):
         plot.main([Path("runs")], ranges=Path("ranges.json"))
@@ -163,7 +258,8 @@ def test_the_points_of_a_line_are_written_as_a_table():
 
 
 def test_a_mean_is_only_drawn_where_it_is_of_all_seeds():
-    mean, low, _ = figure.band(np.ma.masked_invalid([[np.nan, 1, 5], [9, 3, np.nan]]))
+    line = figure.band(pd.DataFrame([[np.nan, 9], [1, 3], [5, np.nan]]))
+    mean, low = line["mean"], line.interval_low
     np.testing.assert_allclose([mean, low], [[np.nan, 2, np.nan], [np.nan, 2 - 12.706, np.nan]], 1e-4)
 
 
@@ -207,8 +303,10 @@ def test_a_zero_sum_game_is_drawn_by_its_evaluations_and_each_seed_has_its_losse
 
 
 def test_a_curve_is_averaged_in_bins_and_ends_with_its_run():
-    line = figure.resample(np.array([9, 11, 30]), np.array([0, 2, 5]), np.arange(0, 50, 10))
-    np.testing.assert_array_equal(line, [np.nan, 1, 3, 5, np.nan])
+    write_run([f"{step},1,{TAG},{x}" for step, x in [(9, 0), (11, 2), (30, 5)]], seed=1)
+    write_run([f"400,1,{TAG},0"], seed=2)
+    (group,) = plot.read_groups([Path("runs")], TAG).values()
+    np.testing.assert_array_equal(figure.lines_of(group, "step").seed_1.iloc[:5], [np.nan, 1, 3, 5, np.nan])
 
 
 def test_a_run_that_stopped_early_has_finished():
@@ -250,7 +348,7 @@ def test_small_scores_keep_their_digits_and_a_name_stays_text(capsys):
 
 
 def test_without_wall_time_no_seconds_are_told(capsys):
-    plot.main([write_run(1)], threshold=1, wall_time=False)
+    plot.main([write_run(episodes((100, 1, 20)))], threshold=1, wall_time=False)
     assert capsys.readouterr().out.splitlines()[::2] == [
         "| env | name | seeds | steps | final | each seed | reached 1 | in steps |",
         "| Env-v0 | ppo | 1 | 100 | 1.00 | 1.00 | 1 of 1 | 100 |",

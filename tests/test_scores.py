@@ -17,7 +17,7 @@ from harness import QUICK, call, env, examples, paying, series, settled
 
 def finals(folder, tag):
     groups = curves.read_groups([Path(folder)], tag)
-    return {name: list(map(scores.final, seeds)) for (_, name), seeds in groups.items()}
+    return {name: scores.finals(group).tolist() for (_, name), group in groups.items()}
 
 
 @pytest.mark.parametrize("script", QUICK)
@@ -37,7 +37,7 @@ def test_a_resume_on_another_task_shares_no_score_and_no_replay_with_the_last(sc
     assert "replay restored" not in capsys.readouterr().out
     for tag in ("charts/episodic_return", "eval/return"):
         (run,) = curves.read_groups([Path("runs/changed")], tag).values()
-        assert set(run[0].values) == {7}
+        assert set(run.curves[1].points.value) == {7}
     assert sorted(finals("runs", "eval/return").values()) == [[7], [700]]
 
 
@@ -56,7 +56,8 @@ def test_a_run_that_began_on_another_task_is_no_seed_of_one_that_did_not():
 def test_other_code_is_another_setting(monkeypatch):
     source = Path(sebulba_ppo.__file__).read_bytes()
     monkeypatch.setattr(sebulba_ppo, "__file__", "sebulba_ppo.py")
-    edited, from_windows = source + b"EDIT = 1\n", source.replace(b"\n", b"\r\n")
+    edited = source + b"EDIT = 1\n"
+    from_windows = source.replace(b"\n", b"\r\n").replace(b'"""PPO', b'# A comment.\n"""My PPO')
     for seed, versions in enumerate([[source] * 2, [from_windows] * 2, [edited] * 2, [source, edited]]):
         for cycles, version in enumerate(versions, 1):
             Path("sebulba_ppo.py").write_bytes(version)

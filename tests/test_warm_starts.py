@@ -117,14 +117,14 @@ def test_the_hook_stops_a_run_and_its_exception_passes_through(script):
     main, flags = module_of(script).main, f"{QUICK[script]} --eval-every 256"
     assert main(parsed(script, f"{flags} --run-dir run"), on_evaluation=hook).steps == 256
     assert seen == series("run", "eval/return") and latest("run").step == 256
-    assert curves.read_run(Path("run"), "eval/return").finished
+    assert not curves.read_run(Path("run"), "eval/return", []).setting.suffix
     assert main(parsed(script, f"{flags} --run-dir run --auto-resume")).steps == 256
     with pytest.raises(ZeroDivisionError):
         main(
             parsed(script, "--resume run" + " --env-id toy_teams:TwoPoles-v0" * (script == "sebulba_ippo")),
             lambda *_: 1 / 0,
         )
-    assert latest("run").step == 512 and not curves.read_run(Path("run"), "eval/return").finished
+    assert latest("run").step == 512 and curves.read_run(Path("run"), "eval/return", []).setting.suffix
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_seeds_that_start_from_seeds_of_one_setting_are_plotted_as_one():
         call("sebulba_ppo", f"{flags} --run-dir runs/cold{seed}")
         call("sebulba_ppo", f"{flags} --run-dir runs/warm{seed} --init-from runs/cold{seed}")
     groups = curves.read_groups([Path("runs")], "eval/return")
-    labels = {label: len(seeds) for (_, label), seeds in groups.items()}
+    labels = {label: len(group.curves) for (_, label), group in groups.items()}
     assert labels == {"sebulba_ppo": 2, "sebulba_ppo --init-from runs/cold1": 2}
 
 

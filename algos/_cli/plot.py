@@ -6,8 +6,10 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 
+from cleanpod_utils.files import read_json
+
 from . import scores
-from .curves import Groups, read_groups, read_object, usual_tag
+from .curves import Groups, read_groups, usual_tag
 from .figure import draw, save, write_points
 
 
@@ -19,13 +21,23 @@ def fail(message: str) -> NoReturn:
 def read_ranges(path: Path, groups: Groups) -> dict[str, Any]:
     cure = 'give each env the scores that count as 0 and 1, as in {"Pong-v5": [-20.7, 14.6]}'
     try:
-        given = read_object(path)
+        given = read_json(path)
         ranges = {env: np.array(given[env], float).reshape(2) for env, _ in groups}
     except (OSError, ValueError, KeyError, TypeError) as error:
         fail(f"--ranges {path}: {f'it lacks {error}' if type(error) is KeyError else error}; {cure}.")
     if not all(-np.inf < low < high < np.inf for low, high in ranges.values()):
         fail(f"--ranges {path}: each range must rise; {cure}.")
     return ranges
+
+
+def renamed(groups: Groups, labels: tuple[str, ...]) -> Groups:
+    names = dict.fromkeys(name for _, name in groups)
+    if not len(labels) == len(set(labels)) == len(names):
+        fail(f"--labels needs {len(names)} different name(s), for: {'; '.join(names)}.")
+    label_of = dict(zip(names, labels))
+    for name, label in label_of.items():
+        print(f"{label} is {name}", file=sys.stderr)
+    return {(env, label_of[name]): group for (env, name), group in groups.items()}
 
 
 def main(
@@ -50,7 +62,7 @@ def main(
         wall_time: draw and tell seconds too; turn it off for runs that shared a machine
         format: of the tables
         ranges: a JSON file with two scores for each env, which count as 0 and 1 in a mean over envs
-        labels: a name for each setting, in the order of the table
+        labels: a name for each setting, in the order in which the folders are given
         size: the figure's width and height in inches
     """
     if output.suffix.lower() not in (".png", ".pdf", ".svg", ".csv"):
@@ -62,16 +74,11 @@ def main(
     tag = tag or usual_tag(folders)
     if not (groups := read_groups(folders, tag)):
         fail(f"no folder has a row of {tag}; give run folders, or another --tag.")
-    names = list(dict.fromkeys(name for _, name in groups))
-    if labels and not len(labels) == len(set(labels)) == len(names):
-        fail(f"--labels needs {len(names)} different name(s), for: {'; '.join(names)}.")
-    groups = {
-        (env, dict(zip(names, labels or names))[name]): curves for (env, name), curves in groups.items()
-    }
+    groups = renamed(groups, labels) if labels else groups
     tables = [scores.by_env(groups, threshold, wall_time)]
     tables += scores.over_envs(groups, read_ranges(ranges, groups) if ranges else None)
-    tables += scores.differences(groups)
-    print(*(scores.formatted(rows, format) for rows in tables), sep="\n\n")
+    tables.append(scores.differences(groups))
+    print(*(scores.formatted(table, format) for table in tables if table), sep="\n\n")
     try:
         if output.suffix.lower() == ".csv":
             write_points(groups, output)

@@ -19,6 +19,7 @@ from ..play.on_device import MakePlayer, evaluate_on_device
 from ..play.seeds import Agents, Sums, over_seeds, seeds_of
 from .advice import not_finite
 from .checkpoints import Checkpoint
+from .history import EPISODES
 from .outcome import Result, report
 from .run import Run
 
@@ -75,37 +76,40 @@ def end_chunk(args: JaxArgs, run: Run[Agents], env: JaxEnv, agents: Agents, sums
     count = episodes.pop(ENDED)
     means = {tag: total / cycles for tag, total in metrics.items()}
     means |= {tag: total / np.where(count, count, np.nan) for tag, total in episodes.items()}
+    means[EPISODES] = np.where(count, count, np.nan)
     run.end_cycle(agents, step - run.step, over_seeds(args, means, ~diverged))
     for seed in seeds_of(args)[diverged & ~had_diverged]:
-        run.say(f"seed {seed} diverged by step {run.step:,}; the others go on without it")
+        run.say(f"seed {seed} diverged by step {run.step:,}; it stays as it was, and the others go on")
 
 
 def evaluate_agents(args: JaxArgs, run: Run[Agents], env: JaxEnv, player: MakePlayer) -> None:
     """`run.evaluate`, on the device. `player` is the script's function of that name."""
-    policies, diverged = jax.device_get((run.state.learner.policy, run.state.diverged))
+    policies = jax.device_get(run.state.learner.policy)
+    every_seed = np.ones(args.num_seeds, bool)  # leaving out those that diverged would flatter the setting
     scores = {}
     if run.leads:
-        scores = evaluate_on_device(args, env, player, policies, ~diverged, run.dir, run.step).scores
+        scores = evaluate_on_device(args, env, player, policies, every_seed, run.dir, run.step).scores
     run.log_evaluation(scores)
 
 
 def saved_policies(
     args: JaxArgs, saved: Checkpoint, blank: Tree, seed: int | None
 ) -> tuple[Tree, np.ndarray]:
-    """Of all seeds; and a mask of the given seed, or else of all that have not diverged."""
+    """Returns the policies of all seeds, and a mask of the given seed, or else of all."""
     seeds = seeds_of(args)
     cure = f"the run has no seed {seed}; give one from {seeds[0]} to {seeds[-1]}."
     require(seed is None or seed in seeds, cure)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(seeds), *x.shape), x.dtype), blank)
-    return saved.restore(shapes, "learner/policy/"), ~saved.arrays[
-        "diverged"
-    ] if seed is None else seeds == seed
+    return saved.restore(shapes, "learner/policy/"), np.ones(
+        len(seeds), bool
+    ) if seed is None else seeds == seed
 
 
 def policy_of_seed(args: JaxArgs, saved: Checkpoint, blank: Tree, seed: int | None) -> Any:
-    """By default of the first. `blank` has the shapes of one seed's policy."""
+    """Returns a seed's policy, by default of the first that has not diverged. `blank` has its shapes."""
     policies, chosen = saved_policies(args, saved, blank, seed)
-    return jax.device_put(jax.tree.map(lambda x: x[chosen.argmax()], policies))
+    row = chosen.argmax() if seed is not None else saved.arrays["diverged"].argmin()
+    return jax.device_put(jax.tree.map(lambda x: x[row], policies))
 
 
 def evaluate_saved_agents(

@@ -23,6 +23,7 @@ from ..files import free_name, replacing, write_file
 
 EVENTS = "events.out.tfevents.*.cleanpod"
 STOPPED_EARLY = "charts/stopped_early"  # the tag of the last row of a run that met its rule
+EPISODES = "charts/episodes"  # the tag of the number of episodes that a row's means are of
 HEADER = b"step,seconds,tag,value\n"
 
 

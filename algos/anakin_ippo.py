@@ -17,7 +17,6 @@ An env for one agent is a team of one, so this is also Anakin's recurrent PPO.
 import functools
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -192,42 +191,6 @@ def gru_step(memory: Array, drive: Array, own: Array) -> Array:
     return keep * memory + (1 - keep) * nn.tanh(new + nn.sigmoid(read + own_read) * own_new)
 
 
-def unroll(cell: Callable, kernel: Array, memory: Array, drives: Array, first: Array) -> tuple[Array, tuple]:
-    """The memory after each step, [T, B, M], and what its gradient needs."""
-
-    def step(memory: Array, now: tuple[Array, Array]) -> tuple[Array, tuple]:
-        drive, first = now
-        before = jnp.where(first[:, None], 0, memory)
-        own = before[:, : len(kernel)] @ kernel
-        after = cell(before, drive, own)
-        return after, (after, before, own)
-
-    _, (afters, befores, owns) = lax.scan(step, memory, (drives, first))
-    return afters, (kernel, befores, drives, owns, first)
-
-
-def unroll_gradient(cell: Callable, kept: tuple, d_afters: Array) -> tuple:
-    """JAX's own would add to the kernel's gradient at every step. One product after the loop is faster."""
-    kernel, befores, drives, owns, first = kept
-    transposed = kernel.T
-
-    def step_back(d_memory: Array, now: tuple) -> tuple[Array, tuple]:
-        d_after, before, drive, own, first = now
-        _, pull_back = jax.vjp(cell, before, drive, own)
-        d_before, d_drive, d_own = pull_back(d_memory + d_after)
-        d_before = d_before.at[:, : len(kernel)].add(d_own @ transposed)
-        return jnp.where(first[:, None], 0, d_before), (d_drive, d_own)
-
-    steps = d_afters, befores, drives, owns, first
-    d_memory, (d_drives, d_owns) = lax.scan(step_back, jnp.zeros_like(befores[0]), steps, reverse=True)
-    d_kernel = jnp.tensordot(merge_axes(befores)[:, : len(kernel)], merge_axes(d_owns), (0, 0))
-    return d_kernel, d_memory, d_drives, None
-
-
-fast_unroll = jax.custom_vjp(lambda *inputs: unroll(*inputs)[0], nondiff_argnums=(0,))
-fast_unroll.defvjp(unroll, unroll_gradient)
-
-
 class Recurrent(nn.Module):
     cell: str
     size: int
@@ -238,9 +201,16 @@ class Recurrent(nn.Module):
         cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
         drives = nn.Dense(gates * self.size, kernel_init=orthogonal())(x)  # for all steps at once
         kernel = self.param("recurrent_kernel", orthogonal(), (self.size, gates * self.size))
-        drives = drives.reshape(-1, len(memory), gates * self.size)
-        memories = fast_unroll(cell, kernel, memory, drives, first.reshape(-1, len(memory)))
-        return merge_axes(memories)[:, : self.size], memories[-1]
+
+        def step(memory: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            drive, first = now
+            memory = jnp.where(first[:, None], 0, memory)
+            memory = cell(memory, drive, memory[:, : len(kernel)] @ kernel)
+            return memory, memory[:, : self.size]
+
+        by_time = drives.reshape(-1, len(memory), gates * self.size), first.reshape(-1, len(memory))
+        memory, outputs = lax.scan(step, memory, by_time)
+        return merge_axes(outputs), memory
 
 
 class ActorCritic(nn.Module):
@@ -255,7 +225,7 @@ class ActorCritic(nn.Module):
     head_sizes: tuple[int, ...]
     relu: bool
     policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
-    dtype: type
+    dtype: type = jnp.float32
 
     @nn.compact
     def __call__(
@@ -1018,12 +988,12 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
-    utils.require_memory("the networks", utils.bytes_of(agents.learner), "--num-seeds or --hidden-sizes")
     observations = 2 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.memory))
     first_states = math.ceil(args.num_steps / env.steps_per_reset) * utils.bytes_of(agents.actors)
     shuffles = 16 * args.update_epochs * args.num_seeds * args.num_envs
-    flags = "--num-seeds, --num-envs, --num-steps or --update-epochs"
-    utils.require_memory("a rollout", observations + first_states + shuffles, flags)
+    size = utils.bytes_of(agents.learner) + observations + first_states + shuffles
+    flags = "--num-seeds, --num-envs, --num-steps, --update-epochs or --hidden-sizes"
+    utils.require_memory("training", size, flags, on_devices=learner_mesh(args).size)
 
 
 def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:

@@ -167,7 +167,7 @@ class ActorCritic(nn.Module):
     shared_torso: bool
     hidden_sizes: tuple[int, ...]
     relu: bool
-    dtype: type
+    dtype: type = jnp.float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
@@ -786,12 +786,12 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
-    utils.require_memory("the networks", utils.bytes_of(agents.learner), "--num-seeds or --hidden-sizes")
     observations = 2 * args.num_steps * utils.bytes_of(agents.actors.obs)
     first_states = math.ceil(args.num_steps / env.steps_per_reset) * utils.bytes_of(agents.actors)
     shuffles = 16 * args.update_epochs * args.num_seeds * args.num_envs * args.num_steps
-    flags = "--num-seeds, --num-envs, --num-steps or --update-epochs"
-    utils.require_memory("a rollout", observations + first_states + shuffles, flags)
+    size = utils.bytes_of(agents.learner) + observations + first_states + shuffles
+    flags = "--num-seeds, --num-envs, --num-steps, --update-epochs or --hidden-sizes"
+    utils.require_memory("training", size, flags, on_devices=learner_mesh(args).size)
 
 
 def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:

@@ -78,7 +78,7 @@ class QNetwork(nn.Module):
     num_actions: int
     grid_shape: tuple[int, ...] | None
     hidden_sizes: tuple[int, ...]
-    dtype: type  # of the CNN's arithmetic. Its parameters and its output are always float32
+    dtype: type = jnp.float32  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
@@ -344,7 +344,9 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     rollout = 2 * steps * utils.bytes_of(env.spaces.blank_obs)  # before and after each step
     shuffles = 16 * steps * args.update_epochs
     size = args.num_seeds * (rollout + shuffles + utils.bytes_of(blank_state(args, env.spaces)))
-    utils.require_memory("training", size, "--num-seeds, --num-envs, --num-steps or --hidden-sizes")
+    utils.require_memory(
+        "training", size, "--num-seeds, --num-envs, --num-steps or --hidden-sizes", on_devices=1
+    )
 
 
 def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:

@@ -196,7 +196,7 @@ class Network(nn.Module):
     cell: str
     recurrent_size: int
     motion_gain: float
-    dtype: type
+    dtype: type = jnp.float32
 
     def blank_memory(self, count: int) -> np.ndarray:
         return np.zeros((count, self.recurrent_size * (2 if self.cell == "lstm" else 1)), np.float32)

@@ -214,7 +214,7 @@ class TwinCritics(nn.Module):
 
 
 class Encoder(nn.Module):
-    dtype: type  # of the CNN's arithmetic. Its parameters and its output are always float32
+    dtype: type = jnp.float32  # of the CNN's arithmetic. Its parameters and its output are always float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:

@@ -185,7 +185,7 @@ class ActorCritic(nn.Module):
     hidden_sizes: tuple[int, ...]
     relu: bool
     policy_per_agent: bool  # then each array of the learner's state has the agents as its first axis
-    dtype: type
+    dtype: type = jnp.float32
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:

@@ -241,7 +241,7 @@ class ActorCritic(nn.Module):
     recurrent_size: int
     feed_action: bool
     feed_reward: bool
-    dtype: type
+    dtype: type = jnp.float32
 
     @nn.compact
     def __call__(

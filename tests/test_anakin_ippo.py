@@ -1,11 +1,14 @@
 """`anakin_ippo.py`: its memory, agents that leave, and its run."""
 
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 from cleanpod import anakin_ippo as ippo
+from cleanpod_command import export
 from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
@@ -51,17 +54,6 @@ def test_a_sequence_is_its_steps_one_by_one_and_the_memory_is_cleared_at_a_first
         dist, value, _ = apply(*ippo.merge_axes((rollout.obs, rollout.first, rollout.memory)))
         assert_allclose(value, rollout.value.ravel(), 1e-4)
         assert_allclose(dist.log_prob(ippo.merge_axes(rollout.action)), rollout.log_prob.ravel(), 1e-4)
-
-
-@pytest.mark.parametrize(("cell", "gates", "width"), [(ippo.gru_step, 3, 4), (ippo.lstm_step, 4, 8)])
-def test_the_fast_gradient_is_jaxs_own(cell, gates, width):
-    rng = np.random.default_rng(0)
-    inputs = [rng.normal(size=shape) for shape in ((4, 4 * gates), (3, width), (6, 3, 4 * gates))]
-    first, weights = rng.random((6, 3)) < 0.25, rng.normal(size=(6, 3, width))
-    fast = jax.grad(lambda x: (weights * ippo.fast_unroll(cell, *x, first)).sum())(inputs)
-    plain = jax.grad(lambda x: (weights * ippo.unroll(cell, *x, first)[0]).sum())(inputs)
-    for ours, wanted in zip(fast, plain):
-        assert_allclose(ours, wanted, atol=1e-5)
 
 
 def test_an_agent_that_has_left_counts_in_no_loss_and_scores_are_the_envs_own():
@@ -124,3 +116,17 @@ def test_a_resume_ends_bit_for_bit_and_each_seed_is_its_single_run():
         assert_allclose(latest("whole").arrays[name][1], x[0], atol=1e-4, err_msg=name)
     assert series("whole", "seed2/eval/return")[-1] == (96, 40)
     assert call(f"--resume one {RELAY} --opponents 1 --total-timesteps 120").eval_returns[-1] == 2
+
+
+def test_a_saved_team_is_exported_for_any_batch_and_insists_on_its_masks():
+    flags = "--env-id pgx/tic_tac_toe --cell gru --total-timesteps 128 --eval-episodes 0 --run-dir run"
+    call(f"{QUICK['anakin_ippo']} {flags}")
+    policy = ippo.load_policy("run")
+    with pytest.raises(utils.UsageError, match="action mask is missing"):
+        policy(np.zeros((1, 2, 3, 3, 2)))
+    export.main(Path("run"), Path("policy.onnx"))
+    session = onnxruntime.InferenceSession("policy.onnx")
+    for batch in (1, 2, 5):
+        kinds = {"tensor(bool)": bool, "tensor(float)": np.float32}
+        inputs = {x.name: np.ones((batch, *x.shape[1:]), kinds[x.type]) for x in session.get_inputs()}
+        assert session.run(None, inputs)[0].shape == (batch,)

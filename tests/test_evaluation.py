@@ -78,3 +78,22 @@ def test_a_lost_life_clears_the_memory_in_evaluation_as_in_training():
     args, env = settled("sebulba_ppo", "--eval-episodes 1")
     evaluation.evaluate(args, env, utils.Player(fire, lambda rngs: 0, True, memory=np.zeros(1)), Path(), 0)
     assert sum(cleared) == 5 < len(cleared) / 10  # Breakout's lives
+
+
+@pytest.mark.parametrize(
+    ("script", "name"), [("sebulba_ppo", "Pages"), ("sebulba_ppo", "pages"), ("sebulba_ippo", "Readers")]
+)
+def test_an_env_that_walks_through_its_data_plays_each_case_once(script, name):
+    flags = f"--env-id toy_data:{name} --eval-episodes 20"
+    assert (
+        call(script, f"{QUICK[script]} {flags} --total-timesteps 128 --run-dir run").eval_returns
+        == [10.5] * 2
+    )
+    call(script, f"--evaluate run {flags} --episodes-csv episodes.csv")
+    assert [row["return"] for row in rows_of("episodes.csv")] == list(range(1, 21))
+
+
+def test_a_game_that_starts_anew_at_a_lost_life_is_scored_anew():
+    flags = "--env-id toy_data:arcade --total-timesteps 128 --eval-max-steps 50 --run-dir run"
+    assert call("sebulba_ppo", f"{QUICK['sebulba_ppo']} {flags}").eval_returns == [1, 1]
+    assert series("run", "charts/episodic_return") == [(128, 1)]

@@ -10,7 +10,7 @@ from cleanpod.sebulba_ppo import ATARI, Args
 import cleanpod_utils as utils
 import toy_spaces
 from cleanpod_utils.envs import pool
-from harness import SHORT, assert_same_state, call, examples, series
+from harness import SHORT, assert_same_state, call, examples, series, shell
 
 
 def opened(seeds=(1, 2), **flags):
@@ -103,3 +103,10 @@ def test_one_game_of_vizdoom_starts_alone_before_several_do_at_once(monkeypatch)
     for env_id in ("D1Basic-v1", "Pong-v5"):
         pool.make_pool(env_id, {}, [1, 2, 3])
     assert made == [1, 3, 3]
+
+
+@pytest.mark.processes
+def test_an_id_of_ale_runs_in_gymnasium_too():
+    flags = "--env-id ALE/Breakout-v5 --env-backend gymnasium --num-envs 1 --num-steps 4 --num-minibatches 1"
+    status, output = shell("sebulba_ppo", f"{flags} --eval-episodes 1 --eval-max-steps 1 --target-return 0")
+    assert status == 0 and "210 x 160 image" in output, output

@@ -7,7 +7,7 @@ from cleanpod import anakin_ppo
 from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
-from harness import QUICK, call
+from harness import QUICK, call, env, settled
 
 KEY = jax.random.PRNGKey(0)
 
@@ -92,3 +92,44 @@ def test_an_unknown_task_gets_its_neighbours():
     pytest.importorskip("jumanji")
     with pytest.raises(utils.UsageError, match="Did you mean jumanji/Snake-v1"):
         call("anakin_ppo", "--env-id jumanji/snake")
+
+
+def last_step(script, flags, steps):
+    """The last of so many steps of two envs, under the first legal action."""
+    _, found = settled(script, flags)
+
+    def advance(envs, drawn):
+        legal = envs.obs.mask
+        action = np.zeros((2, 1), int) if legal is None else legal.argmax(-1)[..., None]
+        envs, step, episodes = found.advance(drawn, envs, action)
+        return envs, (step, episodes)
+
+    key = jax.random.PRNGKey(0)
+    _, played = jax.jit(lambda: jax.lax.scan(advance, found.start(key, 2), found.draw(key, steps, 2)))()
+    return jax.tree.map(lambda x: x[-1], played)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends_the_task"),
+    [
+        (env("DiscountingChain-bsuite", max_steps_in_episode=2), True),
+        (env("GaussianBandit-misc", max_steps_in_episode=2), True),
+        (env("CartPole-v1", max_steps_in_episode=2), False),
+        (env("jumanji/Snake-v1", time_limit=2), True),
+    ],
+)
+def test_a_horizon_that_the_agent_can_see_ends_the_task(flags, ends_the_task):
+    step, _ = last_step("anakin_pqn", flags, 2)
+    assert (step.terminated | step.truncated).all() and (step.terminated == ends_the_task).all()
+
+
+def test_jumanjis_count_of_steps_is_scaled_to_its_limit():
+    step, _ = last_step("anakin_pqn", env("jumanji/Snake-v1", time_limit=4), 2)
+    assert step.obs.vector.max() == 1 and (step.obs.vector[:, -1] == 0.5).all()
+
+
+@pytest.mark.parametrize("script", ["anakin_ppo", "anakin_ippo"])
+def test_a_wrappers_state_outlives_an_episode_and_the_final_mask_is_not_the_next_episodes(script):
+    step, episodes = last_step(script, env("toy_jax_envs:tallied", max_steps_in_episode=2), 6)
+    assert (episodes["env/tally"] == 3).all()
+    assert step.final_obs.mask.all() and not step.obs.mask.all()

@@ -1,5 +1,7 @@
 """Each library of teams in JAX, against a plain loop over its own API."""
 
+from pathlib import Path
+
 import jax
 import jaxmarl
 import jumanji
@@ -8,7 +10,9 @@ import pgx
 import pytest
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 import harness
+from harness import env, settled
 
 KEY = jax.random.PRNGKey(3)
 
@@ -108,3 +112,27 @@ def test_pgx_has_a_seat_for_each_agent_and_one_that_waits_is_paid_too():
         state = jax.jit(own.step)(state, actions[t % 2])
         assert (step.reward == state.rewards[ids]).all() and (step.terminated == state.terminated).all()
     assert step.reward[t % 2] == 1 == -step.reward[1 - t % 2]
+
+
+def test_the_prey_that_facmac_scripts_neither_learns_nor_counts():
+    args, _ = settled("anakin_ippo", "--env-id jaxmarl/MPE_simple_facmac_3a_v1")
+    assert (args.opponents, args.eval_opponent_policy) == (("agent_0",), "self")
+
+
+def test_a_layout_of_overcooked_is_chosen_by_its_name():
+    _, found = settled("anakin_ippo", env("jaxmarl/overcooked", layout="coord_ring"))
+    assert found.spaces.each[0].parts[0]["shape"] == [5, 5, 26]
+
+
+def test_a_jaxmarl_env_of_the_users_runs_if_its_ends_are_known_and_else_is_told_why(monkeypatch, tmp_path):
+    Path("mine.py").write_text(
+        "import jaxmarl\n"
+        "def spread(): return jaxmarl.make('MPE_simple_spread_v3', num_agents=2)\n"
+        "def unknown(): return jaxmarl.environments.MultiAgentEnv(2)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert settled("anakin_ippo", "--env-id mine:spread")[1].spaces.agents == ["agent_0", "agent_1"]
+    with pytest.raises(utils.UsageError, match="does not tell a time limit from a termination"):
+        settled("anakin_ippo", "--env-id mine:unknown")
+    with pytest.raises(utils.UsageError, match="anakin_ippo.py"):
+        settled("anakin_ppo", "--env-id mine:spread")

@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
+import cleanpod_utils as utils
 import toy_envs
 from cleanpod_utils.machine import limits
-from harness import QUICK, call
+from harness import IN_JAX, QUICK, call, module_of
 
 
 @pytest.mark.parametrize(
@@ -58,3 +60,23 @@ def test_the_cache_is_bounded_outlives_an_interrupted_write_and_runs_can_share_i
         subprocess.Popen([sys.executable, "-c", CACHING], env=env, stderr=subprocess.PIPE) for _ in range(2)
     ]
     assert [(run.communicate()[1], run.returncode) for run in runs] == [(b"", 0)] * 2
+
+
+@pytest.mark.parametrize("script", IN_JAX)
+def test_anakins_sizes_are_held_against_the_accelerators_memory(script, monkeypatch):
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: {"bytes_limit": 1000})
+    with pytest.raises(utils.UsageError, match="0.0 GB .*lower --num-seeds"):
+        call(script, QUICK[script])
+
+
+def test_an_allocation_that_fails_ends_with_the_flags_to_lower(capsys, monkeypatch):
+    def main(args):
+        jax.numpy.zeros((2**20, 2**25)).block_until_ready()
+
+    monkeypatch.setattr(sys, "argv", ["script"])
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr("cleanpod_utils.machine.stops.owns_process", False)
+    with pytest.raises(SystemExit, match="1"):
+        utils.cli(main, module_of("anakin_pqn").Args, {})
+    error = capsys.readouterr().err
+    assert "lower --num-envs, --num-steps, --num-seeds" in error and "Traceback" not in error

@@ -11,7 +11,7 @@ from cleanpod_command import curves
 
 import cleanpod_utils as utils
 from cleanpod_utils.play import video
-from harness import QUICK, assert_one_curve, call, contents, latest, module_of, parsed
+from harness import QUICK, assert_one_curve, call, contents, latest, module_of, parsed, paying
 
 TEAM = f"{QUICK['sebulba_ippo']} --total-timesteps 128"
 
@@ -112,7 +112,7 @@ def test_a_source_is_known_by_its_run(script, monkeypatch):
     def seeds_of_each_row(folder):
         with monkeypatch.context() as patch:
             patch.chdir("runs")
-            return sorted(map(len, curves.read_groups([Path(folder)], "eval/return").values()))
+            return sorted(len(x.curves) for x in curves.read_groups([Path(folder)], "eval/return").values())
 
     for seed in (1, 2):
         start(f"--seed {seed} --run-dir cold{seed}")
@@ -125,3 +125,38 @@ def test_a_source_is_known_by_its_run(script, monkeypatch):
         start("--init-from cold1 --run-dir runs/warm1 --auto-resume")
     start("--seed 3 --init-from cold1 --run-dir runs/warm3")
     assert seeds_of_each_row("..") == [1, 1, 2, 2]
+
+
+def test_a_checkpoint_that_cannot_be_opened_is_not_taken_for_damaged(monkeypatch):
+    def open_but_the_latest(path, *rest, **options):
+        if str(path).endswith("step_000000001024.npz"):
+            raise PermissionError(13, "Permission denied")
+        return opened(path, *rest, **options)
+
+    call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --checkpoint-every 256 --run-dir run")
+    before, opened = contents("run"), open
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.open", open_but_the_latest)
+        patch.setattr("io.open", open_but_the_latest)
+        with pytest.raises(utils.UsageError, match="1024.npz: Permission denied"):
+            call("sebulba_ppo", "--resume run --total-timesteps 1152")
+    assert contents("run") == before
+
+
+def test_a_resume_on_another_env_sets_the_replay_aside():
+    call("sac", f"{QUICK['sac']} {paying('sac', 1)} --total-timesteps 256 --save-replay --run-dir run")
+    replay = Path("run/replay.npz").read_bytes()
+    call("sac", f"--resume run {paying('sac', 2)} --total-timesteps 384")
+    assert Path("run/replay-1.npz").read_bytes() == replay != Path("run/replay.npz").read_bytes()
+
+
+def test_a_run_follows_a_folder_that_moves_during_a_save(monkeypatch):
+    def save_and_move(*inputs, **arrays):
+        save(*inputs, **arrays)
+        if Path("run").exists():
+            Path("run").rename("moved")
+
+    save = np.savez
+    monkeypatch.setattr(np, "savez", save_and_move)
+    assert call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --run-dir run").steps == latest("moved").step == 1024
+    assert not Path("run").exists()

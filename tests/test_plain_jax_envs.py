@@ -70,7 +70,7 @@ def test_masked_choices_are_learned_and_filmed(script):
         ("if", r"Faulty.step.* line \d+ of .*toy_plain_envs.py: .*jnp.where"),
         ("numpy", r"Faulty.step.* line \d+ of .*toy_plain_envs.py: .*Use jax.numpy"),
         ("self", "Faulty.step.* sets self.pay.*in the state"),
-        ("dice", "Faulty.step.* draws from random or np.random.*key"),
+        ("dice", "Faulty draws from random or np.random.*key"),
         ("singular", "name it action_masks"),
         ("five", "Faulty.step gave 5 value.*terminated, truncated, info"),
         ("obs", r"Faulty.step gave an observation of the shape \(2,\), but its observation_space"),

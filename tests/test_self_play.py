@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import cleanpod_utils as utils
 import kuhn
 from cleanpod_utils.envs.rivalry import is_zero_sum
-from harness import call, env, examples, latest, series, settled
+from harness import QUICK, call, env, examples, latest, series, settled
 
 SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3 --total-timesteps 4096 --eval-episodes 200"
 TOYS = {"sebulba_ippo": "toy_teams", "anakin_ippo": "toy_plain_teams"}
@@ -132,3 +132,24 @@ def test_the_best_response_in_kuhn_poker_is_exact():
 def test_kuhn_poker_comes_near_an_equilibrium():
     call("anakin_ippo", "--env-id pgx/kuhn_poker --total-timesteps 5e5 --run-dir run")
     assert kuhn.exploitability(Path("run")) < 0.1
+
+
+def test_each_of_two_sides_is_scored_against_random_play_and_not_by_their_sum():
+    flags = env("toy_data:Readers", shares={"adversary_0": 3, "adversary_1": 3, "agent_0": -1})
+    result = call("sebulba_ippo", f"{QUICK['sebulba_ippo']} {flags} --eval-episodes 3 --target-return -9")
+    assert result.eval_returns == [pytest.approx(2 * (3 + 3 - 1) / 3)]
+    args, _ = settled("anakin_ippo", "--env-id jaxmarl/MPE_simple_tag_v3 --no-zero-sum")
+    assert args.eval_opponent_policy == "random"
+
+
+@pytest.mark.parametrize(
+    ("script", "game"), [("sebulba_ippo", "toy_data:Draw"), ("anakin_ippo", "pgx/chess")]
+)
+def test_a_game_that_random_play_always_draws_is_zero_sum(script, game):
+    assert settled(script, f"--env-id {game}")[0].zero_sum
+
+
+@pytest.mark.timeout(30)
+def test_a_game_whose_players_never_leave_is_refused():
+    with pytest.raises(utils.UsageError, match="_was_dead_step"):
+        settled("sebulba_ippo", env("toy_data:Draw", leave=False))

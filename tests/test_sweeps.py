@@ -1,16 +1,20 @@
 """Each call of `main` in a sweep is its own, and leaves nothing behind."""
 
 import dataclasses
+import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
-from cleanpod import anakin_ppo
+from cleanpod import anakin_ppo, sebulba_ppo
 
 import toy_jax_envs
+import toy_plain_teams
 from cleanpod_utils.machine import cpu
-from harness import QUICK, call, parsed
+from harness import QUICK, call, parsed, shell
 
 
 def test_each_trial_runs_its_own_jax_env(monkeypatch):
@@ -51,3 +55,34 @@ def test_old_programs_are_dropped_before_the_process_runs_out_of_memory_maps(mon
         monkeypatch.setattr(cpu, "MOST_MAPS", most)
         call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --target-return 0")
     assert cleared == [10]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_the_callers_random_numbers_go_on_as_if_there_had_been_no_trial(in_thread):
+    args = parsed("sebulba_ppo", f"{QUICK['sebulba_ppo']} --env-id toy_envs:Toy-v0 --total-timesteps 128")
+    random.seed(7)
+    np.random.seed(7)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sebulba_ppo.main, args).result() if in_thread else sebulba_ppo.main(args)
+    assert random.random() == random.Random(7).random()
+    assert np.random.random() == np.random.RandomState(7).random()
+
+
+def test_a_jax_env_is_not_blamed_for_the_draws_of_another_thread(monkeypatch):
+    def reset_while_another_thread_draws(*inputs):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(random.random).result()
+        return reset(*inputs)
+
+    reset = toy_plain_teams.Cue.reset
+    monkeypatch.setattr(toy_plain_teams.Cue, "reset", reset_while_another_thread_draws)
+    assert call("anakin_pqn", "--env-id toy_plain_teams:Cue --target-return -9").steps == 0
+
+
+@pytest.mark.processes
+def test_a_trial_leaves_jax_with_its_one_device():
+    Path("search.py").write_text(
+        "import jax\nfrom cleanpod import anakin_ppo as script\n"
+        "script.main(script.Args(num_seeds=2, target_return=0))\nprint(jax.device_count())"
+    )
+    assert shell(Path("search.py"), "")[1].splitlines()[-1] == "1"

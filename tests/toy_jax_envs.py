@@ -204,3 +204,37 @@ class Careless(GymnaxWrapper):
 
 def careless(fault):
     return Careless(fault)
+
+
+class OneDoor(Doors):
+    """It never terminates, and at an episode's start only the first door is open."""
+
+    def action_masks(self, state, params):
+        return jnp.arange(3) <= 3 * state.time
+
+    def outcome(self, state, action):
+        return 0.0, False
+
+
+@struct.dataclass
+class Tally:
+    env_state: object
+    episodes: jax.Array
+
+
+def tallied():
+    """`OneDoor` under a wrapper that counts its episodes, as a curriculum would."""
+
+    class Tallying(GymnaxWrapper):
+        def reset(self, key, params=None):
+            obs, state = self._env.reset(key, params)
+            return obs, Tally(state, jnp.float32(0))
+
+        def step(self, key, state, action, params=None):
+            obs, own, reward, terminated, truncated, info = self._env.step(
+                key, state.env_state, action, params
+            )
+            episodes = state.episodes + (terminated | truncated)
+            return obs, Tally(own, episodes), reward, terminated, truncated, info | {"tally": episodes}
+
+    return Tallying(OneDoor())

@@ -73,7 +73,7 @@ def blank_obs(spaces: Spaces) -> Any:
 def blank_team(team: TeamSpaces) -> Arrays:
     """Numbered agents that are all alike share one array, [B, N, ...]."""
     inputs: Arrays = {"obs": dict(zip(team.agents, map(blank_obs, team.each)))}
-    if team.masked and team.has_masks and team.discrete:
+    if team.masked and team.has_masks is not False and team.discrete:
         inputs["mask"] = dict(zip(team.agents, map(blank_mask, team.each)))
     if team.is_solo:
         return {name: by_agent[team.agents[0]] for name, by_agent in inputs.items()}
@@ -136,7 +136,9 @@ def to_onnx(policy: SavedPolicy) -> Any:
     inputs = OrderedDict(inputs)  # which JAX does not sort
     leaves = jax.tree.leaves(inputs)
     # Traced first, so that the converter meets only JAX's primitives, and none of our code a symbolic size.
-    jaxpr, outputs = jax.make_jaxpr(step, return_shape=True)(inputs)
+    # Loops are unrolled and constants folded, or the converter takes a constant's size for the batch's.
+    with jax.disable_jit():
+        jaxpr, outputs = jax.make_jaxpr(jax.ensure_compile_time_eval()(step), return_shape=True)(inputs)
 
     def one_env(*inputs: Any) -> Any:
         return tuple(y[0] for y in jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *(x[None] for x in inputs)))
@@ -162,11 +164,12 @@ def to_onnx(policy: SavedPolicy) -> Any:
 def require_same(model: Any, function: Any, blanks: list[np.ndarray]) -> None:
     """On a few random inputs. A converter can write a file that does not load, or that is wrong."""
     rng = np.random.default_rng(0)
-    inputs = [(2 * rng.random((3, *x.shape[1:]))).astype(x.dtype) for x in blanks]
     session = importlib.import_module("onnxruntime").InferenceSession(model.SerializeToString())
-    outputs = session.run(None, {place.name: x for place, x in zip(session.get_inputs(), inputs)})
-    for got, wanted in zip(outputs, jax.jit(function)(*inputs), strict=True):
-        np.testing.assert_allclose(got, wanted, 1e-3, 1e-3, err_msg="the file gives other actions")
+    for batch in (1, 7):  # one size alone might equal another axis, and so hide a mix-up
+        inputs = [(2 * rng.random((batch, *x.shape[1:]))).astype(x.dtype) for x in blanks]
+        outputs = session.run(None, {place.name: x for place, x in zip(session.get_inputs(), inputs)})
+        for got, wanted in zip(outputs, jax.jit(function)(*inputs), strict=True):
+            np.testing.assert_allclose(got, wanted, 1e-3, 1e-3, err_msg="the file gives other actions")
 
 
 def main(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -14,8 +15,9 @@ from ..errors import UsageError, no_exit_by_the_env, require
 from ..flags.checks import require_range
 from ..flags.declared import BaseArgs, HostArgs, HostEnvArgs, TeamArgs, spelled
 from ..flags.saving import env_of, saved_form
+from ..machine.rngs import isolated_global_rngs
 from . import gym_envs, ids, observations, pool, rivalry, teams, vector
-from .host import Episodes, HostEnv, StackedEnvs, own_dice
+from .host import Episodes, HostEnv, StackedEnvs
 from .spaces import MASK, Offer, Spaces
 from .workers import WorkerEnvs
 
@@ -74,15 +76,17 @@ def find_env(
     with ids.making(args.env_id):
         args = with_backend(args, dict(atari))
     take_over = not args.keep_normalisers
-    adapter: Any
-    if args.env_backend == "envpool":
-        adapter, offer_of = pool.PoolEnvs, pool.offer_of
-    elif vector.is_vector(args.env_id, args.env_kwargs):
-        with ids.making(args.env_id):
-            clips = vector.clips_rewards(args.env_id, args.env_kwargs)
-        adapter, offer_of = functools.partial(vector.VectorEnvs, clips=clips), vector.offer_of
-    else:
-        adapter, offer_of = functools.partial(gym_envs.GymEnvs, take_over=take_over), gym_envs.offer_of
+    adapter: Any = pool.PoolEnvs
+    offer_of = pool.offer_of
+    if args.env_backend != "envpool":
+        batch: Any = functools.partial(gym_envs.SingleEnvs, take_over=take_over)
+        offer_of = gym_envs.offer_of
+        if vector.is_vector(args.env_id, args.env_kwargs):
+            with ids.making(args.env_id):
+                clips = vector.clips_rewards(args.env_id, args.env_kwargs)
+            batch = functools.partial(vector.VectorEnvs, clips=clips)
+            offer_of = vector.offer_of
+        adapter = functools.partial(gym_envs.GymEnvs, batch)
 
     def read(offer: Offer) -> Spaces:
         return Spaces.of(
@@ -93,13 +97,14 @@ def find_env(
         with contextlib.ExitStack() as stack:
             return read(offer_of(args.env_id, kwargs, stack, take_over))
 
-    with no_exit_by_the_env(), own_dice(0):
+    with no_exit_by_the_env(), isolated_global_rngs(0):
         with contextlib.ExitStack() as first:
             offer = offer_of(args.env_id, args.env_kwargs, first, take_over)
             if not needs_two(args):
                 first.close()
             env = settle(args, adapter, read(offer), saved, spaces_with)
             if env.in_python:
+                env = dataclasses.replace(env, is_reusable=not offer.resets_itself)
                 try_another(args, env, offer)
         require_rendering(args, env)
     cure = "--action-mask needs action_masks(), or action_mask in info or the observation; leave it out."
@@ -116,7 +121,7 @@ def find_env(
 def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:
     """As `find_env`, for several agents. If `centralized`, observations have more for the critic."""
     require(args.env_backend != "envpool", "envpool runs no teams; leave out --env-backend.")
-    with no_exit_by_the_env(), own_dice(0):
+    with no_exit_by_the_env(), isolated_global_rngs(0):
         spaces = teams.spaces_of(args, args.env_kwargs, centralized)
         adapter = functools.partial(
             teams.TeamEnvs, opponents=args.opponents, take_over=not args.keep_normalisers
@@ -127,22 +132,26 @@ def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team,
                 uniform = np.random.default_rng(0).random(envs.obs.mask.shape)
                 envs.step(env.spaces.random_actions(envs.obs, uniform))
             team: Any = envs.envs if isinstance(envs, StackedEnvs) else envs
-            env = dataclasses.replace(env, time_limit=team.time_limit)
+            env = dataclasses.replace(env, time_limit=team.time_limit, is_reusable=True)
         require_rendering(args, env)
         args = rivalry.with_rivalry(args, spaces, functools.partial(random_returns, env))
     return dataclasses.replace(args, action_mask=spaces.masked), env
 
 
-def random_returns(env: HostEnv) -> np.ndarray:
-    """[episodes, agents]. If no episode ends, what the first has earned."""
+def random_returns(env: HostEnv) -> np.ndarray | None:
+    """Returns [episodes, agents] of random play, or None if a turn-based game paid nothing, as in a draw."""
     rng = np.random.default_rng(0)
+    has_paid = False
     with env.for_a_try() as envs:
         for _ in range(rivalry.STEPS if env.spaces.masked or not env.spaces.has_masks else 0):
-            envs.step(env.spaces.random_actions(envs.obs, rng.random(envs.obs.mask.shape)))
+            step = envs.step(env.spaces.random_actions(envs.obs, rng.random(envs.obs.mask.shape)))
+            has_paid |= step.reward.any()
             if len(envs.episodes.ended) == rivalry.EPISODES:
                 break
-        if not envs.episodes.ended:
+        if not envs.episodes.ended:  # then what the first has earned counts
             envs.episodes.end(0, {})
+    if env.spaces.turn_based and not has_paid:
+        return None
     tags = [f"agent/{agent}/episodic_return" for agent in env.spaces.agents]
     return np.array([[episode[tag] for tag in tags] for episode in envs.episodes.ended])
 
@@ -154,6 +163,8 @@ def with_backend(args: Args, atari: dict[str, Any]) -> Args:
         require(
             args.env_backend != "envpool", "envpool cannot run an env of your own; leave out --env-backend."
         )
+        if re.search(ids.ALE_ID, env_id) and ":" not in env_id:
+            ids.import_user_module("ale_py")  # which registers its ids
         return dataclasses.replace(args, env_backend="gymnasium")
     known = ids.import_envpool().list_all_envs()
     if env_id not in known and (match := ids.in_envpool(env_id)):
@@ -193,32 +204,30 @@ def settle(
 def needs_two(args: HostEnvArgs) -> bool:
     """Whether two envs will be open at once."""
     if args.evaluate:
-        return min(args.eval_episodes, args.eval_envs) > 1
+        return min(args.eval_episodes, args.eval_envs or 1) > 1
     return args.eval_episodes > 0 or args.num_envs != 1
 
 
 def try_another(args: HostEnvArgs, env: HostEnv, offer: Offer) -> None:
     with contextlib.ExitStack() as stack:
         try:
-            envs = env.adapter(env.env_id, env.kwargs, env.spaces, [0], Episodes(1), stack)
+            envs: Any = env.adapter(env.env_id, env.kwargs, env.spaces, [0], Episodes(1), stack)
         except Exception as error:
             if isinstance(error, UsageError | FloatingPointError) or not needs_two(args):
                 raise
             raise UsageError(
                 f"a second {args.env_id} cannot be opened beside the first ({error}). If the simulator "
-                "allows only one, train with --num-envs 1 --eval-episodes 0, and evaluate with --eval-envs 1."
+                "allows only one, train with --num-envs 1 --eval-episodes 0."
             ) from None
         has_mask = offer.mask_source or MASK in getattr(offer.observation, "spaces", ())
         if has_mask and not env.spaces.mask:
             return  # as a step may be illegal
-        if isinstance(envs, gym_envs.GymEnvs):
-            is_late = MASK in envs.try_a_step(env.env_id) and not has_mask
-            cure = (
-                "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
-            )
-            require(not is_late or args.action_mask is False, cure)
-        else:
+        is_single = isinstance(envs.batch, gym_envs.SingleEnvs)
+        with envs.batch.checked(env.env_id) if is_single else contextlib.nullcontext():
             envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
+        is_late = MASK in (envs.latest[0][1] or {}) and not has_mask
+        cure = "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
+        require(not is_late or args.action_mask is False, cure)
 
 
 def require_rendering(args: HostEnvArgs, env: HostEnv) -> None:
@@ -226,8 +235,8 @@ def require_rendering(args: HostEnvArgs, env: HostEnv) -> None:
         return
     if env.in_python:
         try:
-            with env.for_evaluation([0], render=True) as envs:
-                problem = "" if np.ndim(envs.render()) == 3 else "render() gave no RGB image"
+            with contextlib.closing(env.for_evaluation([[0]], render=True)) as batches:
+                problem = "" if np.ndim(next(batches).render()) == 3 else "render() gave no RGB image"
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
     else:

@@ -1,8 +1,8 @@
-"""Gymnasium's envs, stepped one after another."""
+"""Steps Gymnasium's envs."""
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -65,14 +65,14 @@ def final_mask(spaces: Spaces, mask: Any) -> np.ndarray:
 
 
 def lost_a_life(before: Any, final: dict[str, Any], after: Any, is_recorded: bool) -> bool:
-    """Whether a game goes on after a termination, as under an EpisodicLife wrapper.
+    """Whether a game goes on after a termination, as it does under an EpisodicLife wrapper.
 
-    By the `info` of the step before, of the one that ended and of the reset.
+    The arguments are the `info` of the step before, of the step that terminated, and of the reset.
     """
     if "episode" in final:  # a recorder gives that only when the game is over
         return False
-    if is_recorded:
-        return final.get("lives", 0) > 0
+    if is_recorded:  # a reset that gives lives back has started a new game
+        return 0 < final.get("lives", 0) >= (after or {}).get("lives", 0)
     return 0 < (after or {}).get("lives", 0) == (before or {}).get("lives", 0) - 1
 
 
@@ -83,79 +83,37 @@ def end_episode(episodes: Episodes, env: int, info: dict[str, Any]) -> None:
     episodes.end(env, info)
 
 
-class GymEnvs:
+class SingleEnvs:
+    """Some of Gymnasium's envs, stepped one after another. `vector.VectorEnvs` has the same methods."""
+
     def __init__(
-        self,
-        env_id: str,
-        kwargs: dict[str, Any],
-        spaces: Spaces,
-        seeds: Sequence[int],
-        episodes: Episodes,
-        stack: contextlib.ExitStack,
-        take_over: bool = False,  # the work of normalising wrappers
+        self, env_id: str, kwargs: dict[str, Any], count: int, stack: contextlib.ExitStack, take_over: bool
     ) -> None:
-        self.envs = [make_env(env_id, kwargs, stack) for _ in seeds]
+        """If we `take_over` their work, normalising wrappers are taken off."""
+        self.envs = [make_env(env_id, kwargs, stack) for _ in range(count)]
         if take_over:
             self.envs = [wrappers.without_normalisers(env) for env in self.envs]
-        self.spaces = spaces
-        self.episodes = episodes
-        self.fps = self.envs[0].metadata.get("render_fps") or 30
+        self.metadata = self.envs[0].metadata
+        self.render = self.envs[0].render
         self.is_recorded = any(map(self.envs[0].has_wrapper_attr, RECORDERS))
-        self.latest: list[Any] = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds)]  # (raw, info)
-        self.obs = self.observe(range(len(seeds)))
 
-    def mask_of(self, env: int) -> Any:
-        raw, info = self.latest[env]
-        if self.spaces.mask == "action_masks()":
-            return action_masks(self.envs[env])
-        return raw[MASK] if self.spaces.mask == "observation" else info.get(MASK)
+    def reset(self, seeds: Sequence[int]) -> list[Any]:
+        return [env.reset(seed=seed) for env, seed in zip(self.envs, seeds)]
 
-    def observe(self, envs: Sequence[int]) -> Obs:
-        masks = [self.spaces.legal(self.mask_of(env)) for env in envs] if self.spaces.mask else None
-        return self.spaces.observe_each([self.latest[env][0] for env in envs], masks)
+    def restart(self, rows: list[int]) -> list[Any]:
+        return [self.envs[row].reset() for row in rows]
 
-    def step(self, actions: np.ndarray) -> Step:
-        count = len(self.envs)
-        reward = np.zeros(count)
-        terminated = np.zeros(count, bool)
-        truncated = np.zeros(count, bool)
-        ended = {}  # their `info` before this step
-        for env, action in enumerate(by_row(self.spaces.env_actions(actions), count)):
-            if self.episodes.playing[env]:
-                raw, earned, is_over, is_cut, info = self.envs[env].step(action)
-                reward[env] = earned if isinstance(earned, float) else as_number(earned)
-                if is_over or is_cut:
-                    terminated[env] = is_over
-                    truncated[env] = is_cut
-                    ended[env] = self.latest[env][1]
-                self.latest[env] = raw, info
-        self.episodes.add(reward)
-        if ended:
-            final_obs = self.restart(ended, terminated)
-        else:
-            self.obs = final_obs = self.observe(range(count))
-        return Step(self.obs, final_obs, reward.astype(np.float32), terminated, truncated)
+    def step(self, actions: Any, playing: np.ndarray) -> tuple[dict[int, Any], None]:
+        """Returns the five values of each env that is `playing`, and no other rewards for the score."""
+        actions = by_row(actions, len(self.envs))
+        return {row: env.step(actions[row]) for row, env in enumerate(self.envs) if playing[row]}, None
 
-    def restart(self, ended: dict[int, Any], terminated: np.ndarray) -> Obs:
-        """Resets these envs, and returns what all had seen before that."""
-        masks = []
-        for env in range(len(self.envs)) if self.spaces.mask else ():
-            mask = None if terminated[env] else self.mask_of(env)
-            masks.append(final_mask(self.spaces, mask) if env in ended else self.spaces.legal(mask))
-        final_obs = self.spaces.observe_each([raw for raw, _ in self.latest], masks, terminated)
-        for env, before in ended.items():
-            _, final = self.latest[env]
-            self.latest[env] = self.envs[env].reset()
-            if not (terminated[env] and lost_a_life(before, final, self.latest[env][1], self.is_recorded)):
-                end_episode(self.episodes, env, final)
-        self.obs = with_rows(final_obs, list(ended), self.observe(list(ended)))
-        return final_obs
+    def action_masks(self, rows: Sequence[int]) -> list[Any]:
+        return [action_masks(self.envs[row]) for row in rows]
 
-    def render(self) -> Any:
-        return self.envs[0].render()
-
-    def try_a_step(self, env_id: str) -> dict[str, Any]:
-        """Refuses an env whose step is not as Gymnasium's is. Returns the step's `info`."""
+    @contextlib.contextmanager
+    def checked(self, env_id: str) -> Iterator[None]:
+        """Refuses a step within the block that is not as Gymnasium's is."""
         bare: Any = self.envs[0].unwrapped
         bare_step = bare.step
 
@@ -166,6 +124,89 @@ class GymEnvs:
             return outcome
 
         bare.step = checked_step
-        self.step(self.spaces.random_actions(self.obs, np.random.default_rng(0)))
+        yield
         bare.step = bare_step
-        return self.latest[0][1] or {}
+
+
+class GymEnvs:
+    """Turns the steps of `SingleEnvs` or `VectorEnvs` into ours, with their masks and their games' scores."""
+
+    def __init__(
+        self,
+        make_batch: Callable[..., Any],
+        env_id: str,
+        kwargs: dict[str, Any],
+        spaces: Spaces,
+        seeds: Sequence[int],
+        episodes: Episodes,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.batch = make_batch(env_id, kwargs, len(seeds), stack)
+        self.spaces = spaces
+        self.fps = self.batch.metadata.get("render_fps") or 30
+        self.reset(seeds, episodes)
+
+    def reset(self, seeds: Sequence[int], episodes: Episodes) -> None:
+        self.episodes = episodes
+        self.latest: list[Any] = self.batch.reset(seeds)  # each env's raw observation and info
+        self.obs = self.observe(range(len(seeds)))
+
+    def masks(self, rows: Sequence[int]) -> list[Any]:
+        if self.spaces.mask == "action_masks()":
+            return self.batch.action_masks(rows)
+        if self.spaces.mask == "observation":
+            return [self.latest[row][0][MASK] for row in rows]
+        return [self.latest[row][1].get(MASK) for row in rows] if self.spaces.mask else []
+
+    def observe(self, rows: Sequence[int]) -> Obs:
+        masks = [self.spaces.legal(mask) for mask in self.masks(rows)]
+        return self.spaces.observe_each([self.latest[row][0] for row in rows], masks)
+
+    def step(self, actions: np.ndarray) -> Step:
+        count = len(self.latest)
+        reward = np.zeros(count)
+        terminated = np.zeros(count, bool)
+        truncated = np.zeros(count, bool)
+        ended = {}  # their `info` before this step
+        outcomes, scored = self.batch.step(self.spaces.env_actions(actions), self.episodes.playing)
+        for row, (raw, earned, is_over, is_cut, info) in outcomes.items():
+            reward[row] = earned if isinstance(earned, float) else as_number(earned)
+            if is_over or is_cut:
+                terminated[row] = is_over
+                truncated[row] = is_cut
+                ended[row] = self.latest[row][1]
+            self.latest[row] = raw, info
+        self.episodes.add(reward if scored is None else scored)
+        self.obs = final_obs = self.observe_final(ended, terminated) if ended else self.observe(range(count))
+        if ended:
+            self.restart(ended, terminated)
+        return Step(self.obs, final_obs, reward.astype(np.float32), terminated, truncated)
+
+    def observe_final(self, ended: dict[int, Any], terminated: np.ndarray) -> Obs:
+        masks = [
+            final_mask(self.spaces, None if terminated[row] else mask)
+            if row in ended
+            else self.spaces.legal(mask)
+            for row, mask in enumerate(self.masks(range(len(self.latest))))
+        ]
+        return self.spaces.observe_each([raw for raw, _ in self.latest], masks, terminated)
+
+    def restart(self, ended: dict[int, Any], terminated: np.ndarray) -> None:
+        """Resets the envs that have `ended`, and scores their games unless only a life was lost."""
+        rows = list(ended)
+        if (
+            self.episodes.once
+            and len(self.latest) == 1
+            and "lives" not in (ended[0] or {}) | self.latest[0][1]
+        ):
+            end_episode(self.episodes, 0, self.latest[0][1])
+            return  # a reset would use up the episode that the evaluation plays next
+        for row, first in zip(rows, self.batch.restart(rows)):
+            _, final = self.latest[row]
+            self.latest[row] = first
+            if not (terminated[row] and lost_a_life(ended[row], final, first[1], self.batch.is_recorded)):
+                end_episode(self.episodes, row, final)
+        self.obs = with_rows(self.obs, rows, self.observe(rows))
+
+    def render(self) -> Any:
+        return self.batch.render()

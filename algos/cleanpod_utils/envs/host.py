@@ -2,22 +2,18 @@
 
 import contextlib
 import dataclasses
-import random
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..arrays import where
 from ..errors import require
+from ..machine.rngs import GLOBAL_RNG_LOCK, isolated_global_rngs
 from . import ids, watch
 from .spaces import Obs, Step
 
 Episode = dict[str, float]  # by their tags in the log: return, length and the numbers in the last `info`
-
-# Held while envs that may draw from the global generators are set up, and all through an evaluation.
-GLOBAL_DICE = threading.RLock()
 
 
 def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
@@ -44,24 +40,6 @@ def numbers_in(info: Mapping[Any, Any], path: str = "env", leave_out: Sequence[s
         elif isinstance(x, int | float) or getattr(x, "shape", None) == () and x.dtype.kind in "biuf":
             numbers[f"{path}/{key}"] = x
     return numbers
-
-
-def seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-@contextlib.contextmanager
-def own_dice(seed: int) -> Iterator[None]:
-    """So that an evaluation repeats, and changes nothing for the envs that train."""
-    with GLOBAL_DICE:
-        before = random.getstate(), np.random.get_state()
-        seed_global_generators(seed)
-        try:
-            yield
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
 
 
 class Episodes:
@@ -190,14 +168,15 @@ class HostEnv:
     # For each agent, the wrapper in which it is evaluated alone against others; by default all play together.
     seats: Mapping[str, Callable[[Envs, Sequence[int]], Envs]] = dataclasses.field(default_factory=dict)
     time_limit: int | None = None  # in steps, if a team's env tells it
+    is_reusable: bool = False  # whether its adapter has a `reset(seeds, episodes)`, and so skips no episode
 
-    def open(
-        self, seeds: Sequence[int], kwargs: dict[str, Any], once: bool, stack: contextlib.ExitStack
-    ) -> Envs:
-        envs = self.adapter(
-            self.env_id, self.kwargs | kwargs, self.spaces, seeds, Episodes(len(seeds), once), stack
-        )
+    def stacked(self, envs: Envs) -> Envs:
         return StackedEnvs(envs, self.spaces) if self.spaces.frames > 1 else envs
+
+    def open(self, seeds: Sequence[int], stack: contextlib.ExitStack) -> Envs:
+        return self.stacked(
+            self.adapter(self.env_id, self.kwargs, self.spaces, seeds, Episodes(len(seeds)), stack)
+        )
 
     @contextlib.contextmanager
     def for_training(self, seeds: Sequence[int]) -> Iterator[Envs]:
@@ -208,22 +187,30 @@ class HostEnv:
                     dataclasses.replace(self, worker=None, wrapper=unwrapped, seats={}), seeds, stack
                 )
             else:
-                with GLOBAL_DICE if self.in_python else contextlib.nullcontext():
-                    envs = self.open(seeds, {}, False, stack)
+                with GLOBAL_RNG_LOCK if self.in_python else contextlib.nullcontext():
+                    envs = self.open(seeds, stack)
             yield WatchedEnvs(self.wrapper(envs, seeds))  # type: ignore[misc]
 
-    @contextlib.contextmanager
-    def for_evaluation(self, seeds: Sequence[int], render: bool = False) -> Iterator[Envs]:
-        """Each plays one episode."""
-        kwargs = self.eval_kwargs | (ids.rendering_options(self.env_id) if render else {})
-        with (
-            own_dice(seeds[0]) if self.in_python else contextlib.nullcontext(),
-            contextlib.ExitStack() as stack,
-        ):
-            yield self.wrapper(self.open(seeds, kwargs, True, stack), seeds)
+    def for_evaluation(self, rounds: Sequence[Sequence[int]], render: bool = False) -> Generator[Envs]:
+        """Yields envs for each round of seeds, in which each plays one episode.
+
+        Envs in Python are reset for the next round, as a user's loop would, for they may walk through data.
+        """
+        kwargs = self.kwargs | self.eval_kwargs | (ids.rendering_options(self.env_id) if render else {})
+        isolated = isolated_global_rngs(rounds[0][0]) if self.in_python else contextlib.nullcontext()
+        with isolated, contextlib.ExitStack() as stack:
+            envs: Any = None
+            for seeds in rounds:
+                episodes = Episodes(len(seeds), once=True)
+                if envs and self.is_reusable and len(seeds) == len(rounds[0]):
+                    envs.reset(seeds, episodes)
+                else:
+                    stack.close()
+                    envs = self.adapter(self.env_id, kwargs, self.spaces, seeds, episodes, stack)
+                yield self.wrapper(self.stacked(envs), seeds)
 
     @contextlib.contextmanager
     def for_a_try(self) -> Iterator[Envs]:
         """One env as in training, which changes nothing for those that do train."""
-        with own_dice(0), contextlib.ExitStack() as stack:
-            yield self.open([0], {}, False, stack)
+        with isolated_global_rngs(0), contextlib.ExitStack() as stack:
+            yield self.open([0], stack)

@@ -15,7 +15,14 @@ import gymnasium as gym
 
 from ..errors import UsageError, require
 
-ENV_PACKAGES = {"lbforaging", "rware", "pettingzoo", "mpe2"}  # on PyPI under the names of their modules
+ALE_ID = "^ALE/|NoFrameskip"
+ENV_PACKAGES = {
+    "ale_py",
+    "lbforaging",
+    "rware",
+    "pettingzoo",
+    "mpe2",
+}  # on PyPI under the names of their modules
 OPEN: set[int] = set()  # the identities of the envs that are in use
 
 
@@ -42,14 +49,14 @@ def in_envpool(env_id: str) -> tuple[str, dict[str, Any]] | None:
 
 
 def is_host_env(name: str) -> bool:
-    atari = re.search("^ALE/|NoFrameskip", name)
+    atari = re.search(ALE_ID, name)
     return bool(atari) or name in gym.registry or name in import_envpool().list_all_envs()
 
 
 def can_run(backend: str, env_id: str) -> bool:
     if backend == "envpool":
         return env_id in import_envpool().list_all_envs() or bool(in_envpool(env_id))
-    return ":" in env_id or env_id in gym.registry
+    return ":" in env_id or env_id in gym.registry or bool(re.search(ALE_ID, env_id))
 
 
 def unknown_env(

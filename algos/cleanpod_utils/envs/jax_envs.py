@@ -126,7 +126,14 @@ class JaxEnv:
     ) -> tuple[Tree, Step, dict[str, Array]]:
         """The next state, the step and the numbers in `info`. An ended episode is followed by `first`."""
         state, step, info = self.transition(key, state, action)
-        if not self.plain.resets_itself:
+        if self.plain.resets_itself:
+            final_obs = self.observe(info["final_observation"], state)
+            if self.plain.action_masks and final_obs.mask is not None:  # the state is of the next episode
+                final_obs = final_obs._replace(
+                    mask=final_obs.mask | has_ended(step) & self.spaces.blank_obs.mask[0]
+                )
+            step = step._replace(final_obs=final_obs)
+        else:
             obs, state = optax.tree.where(has_ended(step), first, (step.obs, state))
             step = step._replace(obs=obs)
         own = numbers_in(info, leave_out=("discount", "terminated", "truncated", "final_observation"))
@@ -138,7 +145,7 @@ class JaxEnv:
         obs = self.observe(raw, state)
         step = Step(
             obs=obs,
-            final_obs=self.observe(info["final_observation"], state) if self.plain.resets_itself else obs,
+            final_obs=obs,
             reward=one_value(reward, "reward", float),
             terminated=one_value(terminated, "terminated", bool),
             truncated=one_value(truncated, "truncated", bool),

@@ -16,13 +16,14 @@ from ..errors import UsageError, require
 from ..flags.declared import Args, BaseArgs, OpponentArgs
 from ..flags.saving import is_plain
 from ..machine.calls import quick_jit
+from ..machine.rngs import seeded_global_rngs
 from . import ids, rivalry
 from .find import Saved, as_saved, is_new_env
 from .jax_envs import JaxEnv
 from .jax_gymnax import Gymnax, import_gymnax
 from .jax_plain import PlainEnv, UsersEnv, takes_a_key
 from .jax_suites import SUITES
-from .jax_team_suites import TEAM_SUITES
+from .jax_team_suites import TEAM_SUITES, JaxMarl, families_of
 from .jax_teams import JaxTeam, TeamOfOne, is_team
 from .spaces import MASK, Offer, Spaces
 from .team_spaces import TeamSpaces
@@ -35,18 +36,22 @@ SUPPORTED = (
 )
 
 
-def make_plain(env_id: str, kwargs: dict[str, Any], suites: Mapping[str, Any]) -> PlainEnv:
+def make_plain(args: BaseArgs, kwargs: dict[str, Any], suites: Mapping[str, Any]) -> PlainEnv:
+    env_id = args.env_id
     prefix = env_id.partition("/")[0]
     require(
         prefix in suites or prefix not in TEAM_SUITES, f"{env_id} is a team; train it with anakin_ippo.py."
     )
     try:
-        return suites[prefix](env_id, kwargs) if prefix in suites else own_or_gymnax(env_id, kwargs)
+        with seeded_global_rngs(args.seed):  # a constructor may draw its layout
+            return (
+                suites[prefix](env_id, kwargs) if prefix in suites else own_or_gymnax(env_id, kwargs, suites)
+            )
     except (TypeError, KeyError, NotImplementedError, AssertionError) as error:
         raise UsageError(f"cannot make {env_id}: {error}. Check --env-kwargs.") from None
 
 
-def own_or_gymnax(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
+def own_or_gymnax(env_id: str, kwargs: dict[str, Any], suites: Mapping[str, Any]) -> PlainEnv:
     module, _, name = env_id.rpartition(":")
     try:
         user = ids.import_user_module(module) if module else None  # which may also register an id
@@ -70,6 +75,9 @@ def own_or_gymnax(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
     env = made[0] if isinstance(made, tuple) else made
     if hasattr(env, "step_env") and hasattr(env, "default_params"):
         return Gymnax(made, {key: kwargs[key] for key in kwargs.keys() - own}, is_users=bool(module))
+    if "MultiAgentEnv" in families_of(env):
+        require("jaxmarl" in suites, f"{env_id} is a team; train it with anakin_ippo.py.")
+        return JaxMarl(env_id, made if len(own) == len(kwargs) else make(**kwargs), is_stock=False)
     is_of_the_host = isinstance(env, gym.Env | gym.vector.VectorEnv) or hasattr(env, "possible_agents")
     require(takes_a_key(env) or not is_of_the_host, on_host)
     require(
@@ -114,6 +122,9 @@ def read_spaces(
     spaces = Spaces.of(offer, args.obs_layout, 1, args.action_mask is not False, factored, strict)
     if spaces.mask:
         spaces.flags(mask)
+    for part in spaces.parts:
+        if part["path"] == ["step_count"] and plain.clock_limit:
+            part["scale"] = plain.clock_limit
     return spaces
 
 
@@ -125,14 +136,14 @@ def settle(
     kind: type[Env],
 ) -> Env:
     """`read` gives the env to step and its spaces, strictly or not. A saved network's spaces win."""
-    plain = make_plain(args.env_id, args.env_kwargs, suites)
+    plain = make_plain(args, args.env_kwargs, suites)
     if is_new_env(args, saved):
         plain.try_a_step()
     plain, spaces = read(plain, not saved)
     env = kind(plain, as_saved(args, spaces, saved), recipe_of(args.env_id, args.env_kwargs, plain))
     if args.eval_env_kwargs:
         kwargs = args.env_kwargs | args.eval_env_kwargs
-        plain, spaces = read(make_plain(args.env_id, kwargs, suites), False)
+        plain, spaces = read(make_plain(args, kwargs, suites), False)
         env.for_evaluation = kind(plain, spaces.as_trained(env.spaces), recipe_of(args.env_id, kwargs, plain))
     if args.capture_video:
         try:
@@ -190,5 +201,11 @@ def find_jax_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[T
     env = settle(args, saved, SUITES | TEAM_SUITES, read, JaxTeam)
     cure = "an illegal move ends a game of Pgx; leave out --no-action-mask."
     require(env.spaces.masked or not env.spaces.turn_based, cure)
-    args = rivalry.with_rivalry(args, env.spaces, lambda: np.asarray(quick_jit(env.random_returns)()))
+    if env.plain.scripted:
+        args = dataclasses.replace(args, opponents=tuple(sorted({*args.opponents, *env.plain.scripted})))
+
+    def random_play() -> np.ndarray | None:  # Pgx's games, the only turn-based ones, are all zero-sum
+        return None if env.spaces.turn_based else np.asarray(quick_jit(env.random_returns)())
+
+    args = rivalry.with_rivalry(args, env.spaces, random_play)
     return with_mask(args, env.spaces.masked), env

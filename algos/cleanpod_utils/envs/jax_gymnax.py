@@ -13,6 +13,8 @@ from ..arrays import Array, Tree
 from ..errors import require
 from .jax_plain import Outcome, PlainEnv
 
+# These show the agent their clock, so the end of their time is the end of the task.
+FINITE_HORIZON = {"DiscountingChain", "BernoulliBandit", "GaussianBandit", "MetaMaze", "PointRobot"}
 OLD_STEP = (
     "since gymnax 1.0, step gives six values: obs, state, reward, terminated, truncated, and an info with "
     "the final_observation. Have the env's wrappers take and give those."
@@ -45,6 +47,10 @@ class Gymnax(PlainEnv):
         self.is_stock = not is_users and type(self.env).__module__.startswith("gymnax.environments.")
         self.limit = None if self.is_stock else getattr(self.params, "max_steps_in_episode", None)
         self.may_lack_a_limit = self.limit == 1 and "max_steps_in_episode" not in fields
+        bare = self.env
+        while hasattr(bare, "_env"):  # a wrapper's
+            bare = bare._env
+        self.shows_clock = any(kind.__name__ in FINITE_HORIZON for kind in type(bare).__mro__)
         if hasattr(self.env, "action_masks"):
             self.action_masks = self.masks_of
         self.render = self.picture
@@ -76,6 +82,8 @@ class Gymnax(PlainEnv):
         XLA does the work that the two steps have in common only once.
         """
         outcome = self.step_under(key, state, action, self.params)
+        if self.shows_clock:
+            return outcome._replace(terminated=outcome.terminated | outcome.truncated, truncated=False)
         if self.limit is None:
             return outcome
         later = self.params.replace(max_steps_in_episode=min(2 * self.limit + 1, 2**31 - 1))

@@ -46,10 +46,12 @@ class PlainEnv:
     render: Callable[[Tree], Array] | None = None  # an RGB picture of a state
 
     agents: Sequence[str] = ()  # of a team, if they have names
+    scripted: Sequence[str] = ()  # agents that the env moves itself, whatever their actions are
     global_state: Callable[[Tree], Array] | None = None  # of a team, for a centralised critic
     cooperative = False  # whether a team is known to be, though it is paid agent by agent
     turn_based = False
     time_limit: int | None = None  # in steps, if it is known to end every episode
+    clock_limit: int | None = None  # the highest value of a step_count in the observation
     steps_per_reset = 1  # one first state is drawn for each this many steps
     is_stock = True  # its library's own, with no code of the user's
     resets_itself = False  # gymnax's wrappers do after all, and have the final observation in `info`
@@ -97,7 +99,6 @@ class UsersEnv(PlainEnv):
         """`member` is its name and arguments."""
         require(hasattr(self.env, member.split("(")[0]), f"{self.name} has no method {member}; add it.")
         fields = dict(getattr(self.env, "__dict__", {}))
-        dice = random.getstate(), np.random.get_state()[2]  # type: ignore[index]
         try:
             yield
         except Exception as error:
@@ -111,9 +112,29 @@ class UsersEnv(PlainEnv):
             cure = "compiled code runs that only once. Keep what changes in the state"
             is_cached = name not in fields and hasattr(type(self.env), name)
             require(x is fields.get(name) or is_cached, f"{self.name}.{member} sets self.{name}, but {cure}.")
+
+    def try_a_step(self) -> None:
+        """Refuses an env that draws outside JAX, which shows in programs that differ from trace to trace."""
+
+        def trace() -> str:
+            def first_step(key: Array) -> Tree:
+                raw, state = self.reset(key)
+                return raw, self.step(key, state, action)[:-1]
+
+            return jax.jit(first_step).lower(jax.random.PRNGKey(0)).as_text()
+
+        def global_rngs() -> str:
+            return repr((random.getstate(), np.random.get_state()))
+
+        action = jax.tree.map(jnp.asarray, self.action_space.sample())
+        before = global_rngs()
+        program = trace()
+        tries = 0 if global_rngs() == before else 16  # it may have been another thread that drew
         cure = "compiled code draws that only once. Use jax.random with the key"
-        same_dice = dice == (random.getstate(), np.random.get_state()[2])  # type: ignore[index]
-        require(same_dice, f"{self.name}.{member} draws from random or np.random, but {cure}.")
+        require(
+            all(trace() == program for _ in range(tries)),
+            f"{self.name} draws from random or np.random, but {cure}.",
+        )
 
     def require_values(self, member: str, values: Any, names: str) -> None:
         count = len(values) if isinstance(values, tuple | list) else 1

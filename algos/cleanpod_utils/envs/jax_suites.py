@@ -105,11 +105,16 @@ def space_of(raw: Tree) -> gym.Space[Any]:
 
 
 class Jumanji(PlainEnv):
-    """It reports a time limit as a termination. A team's rewards are summed."""
+    """It reports a time limit as a termination, which is right only if the agent sees the clock.
+
+    A team's rewards are summed.
+    """
 
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         jumanji = package("jumanji", "jumanji")
         self.env = jumanji.make(task_of(env_id, jumanji.registered_environments()), **kwargs)
+        self.limit = getattr(self.env, "time_limit", None)
+        self.clock_limit = self.limit if hasattr(self.env.observation_spec, "step_count") else None
         self.observation_space = space_of(self.first_raw())
         self.action_space = jumanji.specs.jumanji_specs_to_gym_spaces(self.env.action_spec)
 
@@ -123,7 +128,7 @@ class Jumanji(PlainEnv):
     def advance(self, state: Tree, action: Tree) -> tuple[Outcome, Any]:
         own, steps = jax.tree.map(jnp.asarray, state)  # a copy: some steps write into their state
         own, timestep = self.env.step(own, action)
-        at_limit = steps + 1 >= (getattr(self.env, "time_limit", None) or np.inf)
+        at_limit = steps + 1 >= (self.limit if self.limit and not self.clock_limit else np.inf)
         terminated = timestep.last() & ~at_limit
         truncated = timestep.last() & at_limit
         raw = self.seen(timestep.observation)

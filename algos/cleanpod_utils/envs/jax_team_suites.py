@@ -16,49 +16,69 @@ from .jax_suites import Jumanji, Pgx, as_dicts, make_pgx, package, space_of, tas
 from .spaces import MASK
 
 SMAX = {"see_enemy_actions": True, "walls_cause_death": True, "attack_mode": "closest"}  # as its baseline has
-ONLY_TIME_LIMITS = "MPE_", "overcooked", "coin_game"
-ONLY_TERMINATIONS = "hanabi", "switch_riddle"
+ONLY_TIME_LIMITS = {"SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame"}  # JaxMARL's classes
+ONLY_TERMINATIONS = {"HanabiEnv", "SwitchRiddle"}
+
+
+def families_of(env: Any) -> set[str]:
+    """Returns the names of JaxMARL's classes that an env is an instance of."""
+    return {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("jaxmarl.")}
+
+
+def from_jaxmarl(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
+    # Its import resets both streams, which would silence a notebook.
+    with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
+        jaxmarl = package("jaxmarl", "jaxmarl")
+    maps = jaxmarl.environments.smax.smax_env.MAP_NAME_TO_SCENARIO
+    name = task_of(env_id, [*jaxmarl.registered_envs, *(f"smax_{name}" for name in maps)])
+    if name.startswith("smax_"):
+        kwargs = SMAX | {"scenario": maps[name.removeprefix("smax_")]} | kwargs
+        name = "HeuristicEnemySMAX"
+    cure = "an id such as jaxmarl/smax_2s3z has a scripted one"
+    require(
+        "SMAX" not in name or name == "HeuristicEnemySMAX", f"{env_id} needs a policy for the enemy; {cure}."
+    )
+    if name == "overcooked" and isinstance(kwargs.get("layout"), str):
+        layouts = jaxmarl.environments.overcooked.overcooked_layouts
+        require(kwargs["layout"] in layouts, f"there is no such layout; give one of {', '.join(layouts)}.")
+        kwargs = kwargs | {"layout": layouts[kwargs["layout"]]}
+    return JaxMarl(
+        env_id,
+        jaxmarl.make(name, **kwargs),
+        is_stock=True,
+        shares_rewards=kwargs.get("shared_rewards", False),
+    )
 
 
 class JaxMarl(PlainEnv):
     """Its `step` would lose the final observation, and its one `done` stands for both kinds of end."""
 
-    def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
-        # Its import resets both streams, which would silence a notebook.
-        with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
-            jaxmarl = package("jaxmarl", "jaxmarl")
-        maps = jaxmarl.environments.smax.smax_env.MAP_NAME_TO_SCENARIO
-        name = task_of(env_id, [*jaxmarl.registered_envs, *(f"smax_{name}" for name in maps)])
-        if name.startswith("smax_"):
-            name, kwargs = (
-                "HeuristicEnemySMAX",
-                SMAX | {"scenario": maps[name.removeprefix("smax_")]} | kwargs,
-            )
-        self.is_smax = name == "HeuristicEnemySMAX"
-        self.only_time_limits = name.startswith(ONLY_TIME_LIMITS)
+    def __init__(self, env_id: str, env: Any, is_stock: bool, shares_rewards: bool = False) -> None:
+        families = families_of(env)
+        self.is_smax = "EnemySMAX" in families
+        self.only_time_limits = bool(families & ONLY_TIME_LIMITS)
         require(
-            "SMAX" not in name or self.is_smax,
-            f"{env_id} needs a policy for the enemy; an id such as jaxmarl/smax_2s3z has a scripted one.",
-        )
-        require(
-            self.is_smax or self.only_time_limits or name in ONLY_TERMINATIONS,
+            self.is_smax or self.only_time_limits or families & ONLY_TERMINATIONS,
             f"the `done` of {env_id} does not tell a time limit from a termination, and we know that only of "
             "MPE, SMAX, Overcooked, Hanabi, coin_game and switch_riddle; wrap it as docs/envs.md shows.",
         )
-        self.env = jaxmarl.make(name, **kwargs)
-        self.agents = list(self.env.agents)
-        self.has_one_reward = not name.startswith(("MPE_", "coin_game")) or kwargs.get("shared_rewards")
+        self.env = env
+        self.is_stock = is_stock
+        self.agents = list(env.agents)
+        self.has_one_reward = not families & {"SimpleMPE", "CoinGame"} or shares_rewards
         self.observation_space = space_of(self.first_raw())  # some declare other shapes
-        self.action_space = gym.spaces.Tuple(self.space_for(self.env.action_space(x)) for x in self.agents)
-        self.steps_per_reset = 1 if name in ONLY_TERMINATIONS else 16  # whose episodes can be short
-        if name.startswith("MPE_"):
-            self.time_limit = self.env.max_steps + 1
-        if name == "hanabi":
-            self.action_masks = lambda state: self.each(self.env.get_legal_moves(state), bool)
+        self.action_space = gym.spaces.Tuple(self.space_for(env.action_space(x)) for x in self.agents)
+        self.steps_per_reset = 1 if families & ONLY_TERMINATIONS else 16  # whose episodes can be short
+        if "SimpleMPE" in families:
+            self.time_limit = env.max_steps + 1
+        if "SimpleFacmacMPE" in families:
+            self.scripted = env.good_agents
+        if "HanabiEnv" in families:
+            self.action_masks = lambda state: self.each(env.get_legal_moves(state), bool)
         if self.is_smax:
-            self.global_state = self.env.get_world_state
-        if self.is_smax and self.env.action_type == "discrete":
-            self.action_masks = lambda state: self.each(self.env.get_avail_actions(state), bool)
+            self.global_state = env.get_world_state
+        if self.is_smax and env.action_type == "discrete":
+            self.action_masks = lambda state: self.each(env.get_avail_actions(state), bool)
 
     def space_for(self, space: Any) -> gym.Space[Any]:
         if hasattr(space, "n"):
@@ -94,7 +114,6 @@ class JumanjiTeam(Jumanji):
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         super().__init__(env_id, kwargs)
         self.cooperative = True
-        self.tells_its_ends = type(self.env).__name__ in ("LevelBasedForaging", "Connector")
         whole: Any = self.action_space
         if isinstance(whole, gym.spaces.Box):
             self.action_space = gym.spaces.Tuple(map(gym.spaces.Box, whole.low, whole.high))
@@ -113,11 +132,8 @@ class JumanjiTeam(Jumanji):
 
     def step(self, key: Array, state: Tree, action: Tree) -> Outcome:
         outcome, timestep = self.advance(state, jnp.stack(action))
-        outcome = outcome._replace(reward=timestep.reward)
-        if not self.tells_its_ends:
-            return outcome
-        terminated = timestep.discount == 0
-        return outcome._replace(terminated=terminated, truncated=timestep.last() & ~terminated)
+        has_left = (timestep.discount == 0) & ~outcome.truncated  # as one that has connected does
+        return outcome._replace(reward=timestep.reward, terminated=outcome.terminated | has_left)
 
 
 class PgxGame(PlainEnv):
@@ -162,4 +178,4 @@ def from_pgx(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
     return PgxGame(game) if game.num_players > 1 else Pgx(env_id, kwargs)
 
 
-TEAM_SUITES = {"jaxmarl": JaxMarl, "jumanji": from_jumanji, "pgx": from_pgx}
+TEAM_SUITES = {"jaxmarl": from_jaxmarl, "jumanji": from_jumanji, "pgx": from_pgx}

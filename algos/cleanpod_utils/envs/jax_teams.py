@@ -30,6 +30,8 @@ class TeamOfOne(PlainEnv):
         self.render = env.render
         self.steps_per_reset = env.steps_per_reset
         self.is_stock = env.is_stock
+        self.resets_itself = env.resets_itself
+        self.clock_limit = env.clock_limit
         if masks := env.action_masks:
             self.action_masks = lambda state: (masks(state),)
 
@@ -42,9 +44,9 @@ class TeamOfOne(PlainEnv):
 
     def step(self, key: Array, state: Tree, action: Tree) -> Outcome:
         outcome = self.env.step(key, state, action[0])
-        return outcome._replace(
-            raw=(outcome.info["final_observation"] if self.env.resets_itself else outcome.raw,)
-        )
+        if self.resets_itself:
+            outcome.info["final_observation"] = (outcome.info["final_observation"],)
+        return outcome._replace(raw=(outcome.raw,))
 
 
 class TeamState(NamedTuple):
@@ -100,7 +102,7 @@ class JaxTeam(JaxEnv):
             reward = jnp.full(self.reward_shape, reward / len(self.scored))
         terminated = self.for_each(terminated, "terminated", bool) | ~state.present
         truncated = self.for_each(truncated, "truncated", bool) & state.present
-        state = TeamState(own, ~(terminated | truncated))
+        state = TeamState(own, ~(terminated | truncated) | self.plain.resets_itself)
         obs = self.observe(raw, state)
         return state, Step(obs, obs, reward, terminated, truncated), info
 

@@ -1,6 +1,7 @@
 """Reads an observation space as images and vectors, and encodes its arrays.
 
 A part is plain data: its "path" in the observation, its "shape", and how to read an image or categories.
+Numbers are divided by their part's "scale", if it has one.
 """
 
 import functools
@@ -91,7 +92,8 @@ def encode(part: dict[str, Any], x: Any, xp: Any = np) -> Any:
     if "sizes" in part:
         columns = (x - np.asarray(part["start"])).reshape(len(x), -1).T
         x = xp.concatenate([c[:, None] == np.arange(n) for c, n in zip(columns, part["sizes"])], axis=1)
-    return x.reshape(len(x), -1).astype(np.float32)
+    x = x.reshape(len(x), -1).astype(np.float32)
+    return x / part["scale"] if "scale" in part else x
 
 
 def require_readable(part: dict[str, Any], x: np.ndarray) -> None:

@@ -1,7 +1,8 @@
 """Finds out whether a team's agents only compete."""
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -21,12 +22,30 @@ def is_zero_sum(returns: np.ndarray) -> bool:
     return bool(sums_to_0 or len(returns) > 4 and np.ptp(total) < 1e-4 * np.ptp(returns, axis=0).max())
 
 
-def with_rivalry(args: Args, spaces: TeamSpaces, random_returns: Callable[[], np.ndarray]) -> Args:
-    """With --zero-sum and --eval-opponent-policy filled in."""
+def side_of(agent: str, agents: Sequence[str]) -> str:
+    """Returns an agent's side in a game of MPE that has two, and else its own name."""
+    adversaries = [name for name in agents if re.fullmatch(r"((lead)?adversary|eve)_\d+", name)]
+    if not adversaries:
+        return agent
+    return "adversaries" if agent in adversaries else "others"
+
+
+def with_rivalry(args: Args, spaces: TeamSpaces, random_play: Callable[[], np.ndarray | None]) -> Args:
+    """Returns `args` with --zero-sum and --eval-opponent-policy filled in.
+
+    `random_play` gives the returns of some episodes, or None for a game that is taken to be zero-sum.
+    """
     zero_sum = args.zero_sum
     if zero_sum is AUTO:
-        zero_sum = not (spaces.cooperative or spaces.is_solo) and is_zero_sum(random_returns())
+        zero_sum = False
+        if not (spaces.cooperative or spaces.is_solo):
+            returns = random_play()
+            zero_sum = returns is None or is_zero_sum(returns)
         if zero_sum:
-            print("random play shows a zero-sum game, so this run has --zero-sum; --no-zero-sum turns it off")
-    rival = args.eval_opponent_policy or ("random" if zero_sum and not args.opponents else "self")
+            print("this seems to be a zero-sum game, so the run has --zero-sum; --no-zero-sum turns it off")
+    names = [str(agent) for agent in spaces.agents]
+    has_sides = {side_of(name, names) for name in names} == {"adversaries", "others"}
+    rival = args.eval_opponent_policy or (
+        "random" if (zero_sum or has_sides) and not args.opponents else "self"
+    )
     return dataclasses.replace(args, zero_sum=zero_sum, eval_opponent_policy=rival)

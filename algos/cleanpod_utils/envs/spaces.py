@@ -41,6 +41,7 @@ class Offer(NamedTuple):
     mask_source: str = ""  # if it has an action mask outside its observation: "info" or "action_masks()"
     mask: Any = None  # an example of that
     normalisers: tuple[str, ...] = ()  # our flags for the wrappers that were taken off it
+    resets_itself: bool = False  # whether it is a VectorEnv that does so in the step that ends an episode
 
 
 @dataclasses.dataclass
@@ -67,7 +68,7 @@ class Spaces:
 
         If `strict`, a mask that has two readings is refused. A saved run has had its reading chosen.
         """
-        observation, action, source, mask, normalisers = offer
+        observation, action, source, mask, normalisers, _ = offer
         if masked and isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces:
             source, mask = "observation", observation[MASK].sample()
             if len(observation) > 1:
@@ -121,7 +122,7 @@ class Spaces:
         """The spaces with which a saved network reads this env, unless that differs in more than order."""
 
         def by_name(spaces: Spaces) -> dict[str, Any]:
-            return {observations.name_of(part): part for part in spaces.parts}
+            return {observations.name_of(part): part | {"scale": None} for part in spaces.parts}
 
         cure = "give an env with the spaces that the run was trained on"
         now, before = by_name(self), by_name(saved)

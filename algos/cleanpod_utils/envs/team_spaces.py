@@ -55,7 +55,7 @@ class TeamSpaces:
     state_size: int  # of the env's state(), if the critic sees that
     sees_all: bool  # or else, whether it sees every agent's observation
     masked: bool = True  # whether the env's action masks are obeyed
-    has_masks: bool = True  # whether its first step had any
+    has_masks: bool | None = None  # whether its first step had any; a run of format 1 does not tell
     cooperative: bool = False  # whether the env is known to be, though it rewards each agent by itself
     turn_based: bool = False  # an agent that waits has one legal action, which does nothing
 
@@ -225,7 +225,13 @@ class TeamSpaces:
         require(
             not obs or obs.keys() & self.agents, f"these observations are of no agent of the team; {cure}."
         )
-        return self.observe_named(obs, with_masks(infos, masks, obs), None, xp)
+        infos = with_masks(infos, masks, obs)
+        is_missing = obs and all(
+            self.mask_of(raw, infos.get(agent, {})) is None for agent, raw in obs.items()
+        )
+        cure = "an action mask is missing; pass the env's info, or its masks as mask=."
+        require(not (is_missing and self.has_masks and self.masked and self.discrete), cure)
+        return self.observe_named(obs, infos, None, xp)
 
     def observe_named(self, obs: dict[Any, Any], infos: Any, state: Array, xp: Any) -> tuple[Obs, int | None]:
         batch = next(

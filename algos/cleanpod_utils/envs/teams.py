@@ -87,7 +87,10 @@ class TurnEnv:
         obs = {agent: self.env.observe(agent) for agent in self.env.agents}
         infos = {agent: dict(self.env.infos[agent]) for agent in obs}
         while self.env.agents and any(self.env.last(observe=False)[2:4]):  # terminated or truncated
+            count = len(self.env.agents)
             self.env.step(None)
+            cure = "have its step call self._was_dead_step(action) for that agent, as PettingZoo's API asks"
+            require(len(self.env.agents) < count, f"an agent stays in the env after its end; {cure}.")
         for agent, raw in obs.items():
             space = self.env.action_space(agent)
             if agent != self.env.agent_selection and isinstance(space, gym.spaces.Discrete):
@@ -197,12 +200,15 @@ class TeamEnvs:
             ids.own(env_id, self.envs[-1], stack)
         self.spaces = spaces
         self.scored = np.array([str(agent) not in opponents for agent in spaces.agents])
-        self.returns = np.zeros((len(seeds), len(spaces.agents)))
-        self.episodes = episodes
-        self.episodes.by_agent = dict(zip(spaces.agents, self.returns.T))  # views
         self.fps = getattr(self.envs[0], "metadata", {}).get("render_fps") or 30
+        self.reset(seeds, episodes)
+
+    def reset(self, seeds: Sequence[int], episodes: Episodes) -> None:
+        self.returns = np.zeros((len(seeds), len(self.spaces.agents)))
+        self.episodes = episodes
+        self.episodes.by_agent = dict(zip(self.spaces.agents, self.returns.T))  # views
         self.views = [self.start(env, seed) for env, seed in zip(self.envs, seeds)]
-        self.obs = spaces.observe_each(self.views)
+        self.obs = self.spaces.observe_each(self.views)
 
     @property
     def time_limit(self) -> int | None:
@@ -241,13 +247,14 @@ class TeamEnvs:
         self.episodes.add(reward.sum(1, where=self.scored))
         self.obs = final_obs = self.spaces.observe_each(self.views, terminated)  # before a reset writes there
 
-        if ended := [row for row, view in enumerate(self.views) if not view.acting]:
+        ended = [row for row, view in enumerate(self.views) if not view.acting]
+        for row in ended:
+            self.end_episode(row)
+        if ended and not self.episodes.once:  # in evaluation, a reset would use up the next episode
             for row in ended:
-                self.end_episode(row)
                 self.views[row] = self.start(self.envs[row])
-            self.obs = with_rows(
-                final_obs, ended, self.spaces.observe_each([self.views[row] for row in ended])
-            )
+            firsts = self.spaces.observe_each([self.views[row] for row in ended])
+            self.obs = with_rows(final_obs, ended, firsts)
         return Step(self.obs, final_obs, reward.astype(np.float32), terminated, truncated)
 
     def end_episode(self, row: int) -> None:

@@ -12,9 +12,8 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from ..errors import UsageError, require
 from . import ids, wrappers
-from .gym_envs import RECORDERS, end_episode, final_mask, lost_a_life
-from .host import Episodes, as_number
-from .spaces import MASK, Obs, Offer, Spaces, Step
+from .gym_envs import RECORDERS
+from .spaces import MASK, Offer
 
 OWN_CLASSES = vector.SyncVectorEnv, vector.AsyncVectorEnv
 UNCLIPPED = {"reward_clipping": False}
@@ -70,7 +69,8 @@ def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, t
     if take_over:
         wrappers.require_no_normaliser(env)
     _, info = env.reset(seed=0)
-    offer = Offer(env.single_observation_space, env.single_action_space)
+    resets_itself = autoreset_mode(env) == vector.AutoresetMode.SAME_STEP
+    offer = Offer(env.single_observation_space, env.single_action_space, resets_itself=resets_itself)
     bare = env.unwrapped
     if (
         hasattr(bare, "action_masks")
@@ -91,106 +91,61 @@ def row_of(info: dict[str, Any], env: int) -> dict[str, Any]:
 
 
 class VectorEnvs:
+    """Gives a `VectorEnv` the methods of `SingleEnvs`, whatever its autoreset mode is."""
+
     def __init__(
-        self,
-        env_id: str,
-        kwargs: dict[str, Any],
-        spaces: Spaces,
-        seeds: Sequence[int],
-        episodes: Episodes,
-        stack: contextlib.ExitStack,
-        clips: bool = False,  # the rewards, in the place of ale-py
+        self, env_id: str, kwargs: dict[str, Any], count: int, stack: contextlib.ExitStack, clips: bool
     ) -> None:
-        self.env = make_vector(env_id, kwargs | (UNCLIPPED if clips else {}), len(seeds), stack)
+        """If it `clips`, this does so to the rewards in the place of ale-py."""
+        self.env = make_vector(env_id, kwargs | (UNCLIPPED if clips else {}), count, stack)
         self.clips = clips
-        self.recorded: Any = None  # the last rewards where the innermost recorder is
-        for wrapper in wrappers.layers(self.env):
-            if isinstance(
-                wrapper, RecordEpisodeStatistics
-            ):  # whose own sums are wrong in the modes that we use
-                wrapper.step = functools.partial(self.record, wrapper.env)  # type: ignore[method-assign]
-        self.spaces = spaces
-        self.episodes = episodes
-        self.fps = self.env.metadata.get("render_fps") or 30
+        self.metadata = self.env.metadata
         self.resets_itself = autoreset_mode(self.env) == vector.AutoresetMode.SAME_STEP
-        takes_a_list = isinstance(self.env.unwrapped, OWN_CLASSES)
-        raw, info = self.env.reset(seed=list(seeds) if takes_a_list else seeds[0] // 2)  # room to count on
-        self.infos = [row_of(info, env) for env in range(len(seeds))]
-        self.obs = self.observe(self.rows(raw), self.infos)
+        self.firsts: dict[int, Any] = {}  # the observation and info of each env that has just reset itself
         bare = self.env.unwrapped
-        self.is_recorded = takes_a_list and any(bare.call("has_wrapper_attr", name)[0] for name in RECORDERS)
+        self.takes_a_list = isinstance(bare, OWN_CLASSES)
+        self.is_recorded = self.takes_a_list and any(bare.call("has_wrapper_attr", x)[0] for x in RECORDERS)
+        self.recorded: Any = None  # the last rewards that reached the innermost recorder
+        for wrapper in wrappers.layers(self.env):
+            if isinstance(wrapper, RecordEpisodeStatistics):  # whose sums are wrong in the modes that we use
+                wrapper.step = functools.partial(self.record, wrapper.env)  # type: ignore[method-assign]
 
     def record(self, env: Any, actions: Any) -> Any:
         outcome = env.step(actions)
-        self.recorded = np.array(outcome[1]) if self.recorded is None else self.recorded
+        self.recorded = np.array(outcome[1]).ravel() if self.recorded is None else self.recorded
         return outcome
 
-    def rows(self, raw: Any) -> list[Any]:
-        return list(vector.utils.iterate(self.env.observation_space, raw))
+    def rows(self, raw: Any, info: dict[str, Any]) -> list[Any]:
+        raws = vector.utils.iterate(self.env.observation_space, raw)
+        return [(own, row_of(info, row)) for row, own in enumerate(raws)]
 
-    def masks(self, raws: list[Any], infos: list[dict[str, Any]]) -> Sequence[Any]:
-        if self.spaces.mask == "action_masks()":
-            return action_masks(self.env)
-        if self.spaces.mask == "observation":
-            return [raw[MASK] for raw in raws]
-        return [info.get(MASK) for info in infos] if self.spaces.mask else ()
+    def reset(self, seeds: Sequence[int]) -> list[Any]:
+        return self.rows(*self.env.reset(seed=list(seeds) if self.takes_a_list else seeds[0] // 2))
 
-    def observe(self, raws: list[Any], infos: list[dict[str, Any]]) -> Obs:
-        return self.spaces.observe_each(raws, [self.spaces.legal(mask) for mask in self.masks(raws, infos)])
+    def restart(self, rows: list[int]) -> list[Any]:
+        if self.resets_itself:
+            return [self.firsts.pop(row) for row in rows]
+        firsts = self.rows(*self.env.reset(options={"reset_mask": np.isin(range(self.env.num_envs), rows)}))
+        return [firsts[row] for row in rows]
 
-    def step(self, actions: np.ndarray) -> Step:
-        raw, reward, terminated, truncated, info = self.env.step(self.spaces.env_actions(actions))
-        terminated = np.array(terminated, bool)
-        truncated = np.array(truncated, bool)
-        raws = self.rows(raw)
-        infos = [row_of(info, env) for env in range(len(raws))]
-        if np.ndim(reward) != 1:
-            reward = [as_number(x) for x in reward]
-        self.episodes.add(reward if self.recorded is None else self.recorded.ravel())
+    def step(self, actions: Any, playing: np.ndarray) -> tuple[dict[int, Any], Any]:
+        """Returns the five values of each env, and the rewards that count for the score, if they differ."""
         self.recorded = None
-        reward = np.clip(reward, -1, 1) if self.clips else reward
-        if (terminated | truncated).any():
-            final_obs = self.restart(raws, infos, terminated, terminated | truncated)
-        else:
-            self.infos = infos
-            self.obs = final_obs = self.observe(raws, infos)
-        return Step(self.obs, final_obs, np.array(reward, np.float32), terminated, truncated)
+        raws, reward, terminated, truncated, infos = self.env.step(actions)
+        learned = np.clip(reward, -1, 1) if self.clips else reward
+        outcomes = {}
+        for row, (raw, info) in enumerate(self.rows(raws, infos)):
+            if self.resets_itself and (terminated[row] or truncated[row]):
+                require("final_obs" in info, "the VectorEnv ended an episode with no final_obs in its info.")
+                self.firsts[row] = raw, info
+                raw, info = info["final_obs"], info | {MASK: None} | info.get("final_info", {})
+            outcomes[row] = raw, learned[row], terminated[row], truncated[row], info
+        return outcomes, reward if self.clips and self.recorded is None else self.recorded
 
-    def restart(
-        self, raws: list[Any], infos: list[dict[str, Any]], terminated: np.ndarray, ended: np.ndarray
-    ) -> Obs:
-        """Sees that the envs which have `ended` are reset, and returns what all had seen before that."""
-        finals = list(raws)
-        final_infos = list(infos)
-        for env in np.flatnonzero(ended).tolist():
-            if self.resets_itself:
-                require(
-                    "final_obs" in infos[env], "the VectorEnv ended an episode with no final_obs in its info."
-                )
-                finals[env] = infos[env]["final_obs"]
-                final_infos[env] = infos[env] | {MASK: None} | infos[env].get("final_info", {})
-
-        is_lost = self.resets_itself and self.spaces.mask == "action_masks()"  # it tells of the new episode
-        masks = [
-            final_mask(self.spaces, None if is_lost or terminated[env] else mask)
-            if ended[env]
-            else self.spaces.legal(mask)
-            for env, mask in enumerate(self.masks(finals, final_infos))
-        ]
-        final_obs = self.spaces.observe_each(finals, masks, terminated)
-        if not self.resets_itself:
-            raw, info = self.env.reset(options={"reset_mask": ended})  # which gives the `info` of only those
-            raws = self.rows(raw)
-            infos = [row_of(info, env) if ended[env] else own for env, own in enumerate(infos)]
-        for env in np.flatnonzero(ended).tolist():
-            if not (
-                terminated[env]
-                and lost_a_life(self.infos[env], final_infos[env], infos[env], self.is_recorded)
-            ):
-                end_episode(self.episodes, env, final_infos[env])
-        self.infos = infos
-        self.obs = self.observe(raws, infos)
-        return final_obs
+    def action_masks(self, rows: Sequence[int]) -> list[Any]:
+        """The mask of an env that has just reset itself is of the new episode, so it is withheld."""
+        masks = action_masks(self.env)
+        return [None if row in self.firsts else masks[row] for row in rows]
 
     def render(self) -> np.ndarray:
         return self.env.render()[0]

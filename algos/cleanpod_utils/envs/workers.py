@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from .host import Episodes, HostEnv, seed_global_generators
+from ..machine.rngs import seeded_global_rngs
+from .host import Episodes, HostEnv
 from .spaces import Step
 
 # Not `multiprocessing`, which would run the caller's main file again. What an env prints goes to stderr.
@@ -81,9 +82,8 @@ def serve(replies: int, parent: int) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     requests: Any = sys.stdin.buffer
     env, seeds = pickle.load(requests)
-    seed_global_generators(seeds[0])
-    with contextlib.ExitStack() as stack, open(replies, "wb") as pipe:
-        envs = env.open(seeds, {}, False, stack)
+    with seeded_global_rngs(seeds[0]), contextlib.ExitStack() as stack, open(replies, "wb") as pipe:
+        envs = env.open(seeds, stack)
         reply(envs.obs)
         while requests.peek(1):
             reply((envs.step(pickle.load(requests)), envs.episodes.take()))

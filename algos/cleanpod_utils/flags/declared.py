@@ -15,6 +15,7 @@ Positive = Annotated[float, (0, MOST, True)]
 
 Layout = Literal["auto", "vector", "chw", "hwc"]
 
+EVAL_ENVS = 100  # the default of --eval-envs, where every env takes its episode from its seed
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
 
 
@@ -51,7 +52,7 @@ class BaseArgs:
     episodes_csv: str | None = None  # with --evaluate: write each episode's return to this file
     deterministic: bool = False  # evaluate with the most likely or best action, never a random one
     eval_episodes: Annotated[int, (0, 100_000)] = 10  # per evaluation; 0 turns it off
-    eval_envs: Annotated[int, (1, 10_000)] = 100  # open at a time in an evaluation
+    eval_envs: Annotated[int, (1, 10_000)] = AUTO  # that play at once: 100, but 1 of an env in Python
     eval_every: Steps = AUTO  # steps; also before training and at the end
     eval_max_steps: Annotated[int, (1, 10**9)] = 27_000  # an evaluation episode is cut off here
     target_return: float | None = None  # stop when an evaluation reaches this

@@ -105,7 +105,8 @@ def can_use_cpu() -> bool:
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
-def make_cpu_devices(count: int) -> None:
-    if count > 1:
+def make_cpu_devices(count: int, given: bool = False) -> None:
+    """Splits the CPU into devices for good. A caller of `main` gets them only if their ids were `given`."""
+    if count > 1 and (given or stops.owns_process):
         with contextlib.suppress(RuntimeError):  # too late once JAX has run, as in a sweep
             jax.config.update("jax_num_cpu_devices", count)

@@ -42,9 +42,10 @@ def bytes_of(tree: Tree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def require_memory(what: str, size: float, flags: str) -> None:
-    """`size` is in bytes. A fifth of the memory is left for all else."""
-    limit = memory_limit()
+def require_memory(what: str, size: float, flags: str, on_devices: int = 0) -> None:
+    """Refuses a `size` in bytes over four fifths of the host's memory, or of that of so many accelerators."""
+    stats = jax.local_devices()[0].memory_stats() if on_devices else None
+    limit = on_devices * stats["bytes_limit"] if stats and "bytes_limit" in stats else memory_limit()
     require(
         size < 0.8 * limit,
         f"{what} would take {size / 1e9:,.1f} GB, of {limit / 1e9:.1f} GB here; "

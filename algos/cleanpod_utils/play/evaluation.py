@@ -1,10 +1,9 @@
 """Plays whole episodes in host envs, and reports the outcome of --evaluate."""
 
-import contextlib
 import dataclasses
-import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from ..arrays import Array, where
 from ..envs.host import Envs, Episode, HostEnv, seed_for
 from ..errors import no_exit_by_the_env
-from ..flags.declared import BaseArgs
+from ..flags.declared import EVAL_ENVS, BaseArgs
 from . import video
 from .policy import Player
 
@@ -77,7 +76,7 @@ def evaluate(
     step: int,
     stopped: Callable[[], bool] = lambda: False,
 ) -> Evaluation:
-    """One episode in each of some new envs: taking the first episodes to end would favour short ones."""
+    """Plays a fixed list of episodes. Taking the first ones to end would favour short ones."""
     episodes: list[Episode] = []
     cut_off = 0
 
@@ -86,23 +85,24 @@ def evaluate(
             add_frame(envs.render())
         return steps < args.eval_max_steps and not stopped()
 
+    size = args.eval_envs or (1 if env.is_reusable else EVAL_ENVS)
+    rounds = [range(args.eval_episodes)[first : first + size] for first in range(0, args.eval_episodes, size)]
+    seeds = [[seed_for(args.seed, "eval", i) for i in numbers] for numbers in rounds]
     seats: Any = env.seats or {None: env.wrapper}
-    for seat, first in itertools.product(seats, range(0, args.eval_episodes, args.eval_envs)):
-        numbers = range(first, min(first + args.eval_envs, args.eval_episodes))
-        seeds = [seed_for(args.seed, "eval", i) for i in numbers]
-        rngs = [np.random.default_rng(seed_for(args.seed, "eval act", i)) for i in numbers]
-        is_filmed = args.capture_video and not episodes
-        with no_exit_by_the_env(), contextlib.ExitStack() as stack:
-            seated = dataclasses.replace(env, wrapper=seats[seat])
-            envs = stack.enter_context(seated.for_evaluation(seeds, is_filmed))
-            add_frame = stack.enter_context(video.recording(folder, step, envs.fps)) if is_filmed else None
-            play(envs, player, rngs, goes_on)
-        for row in np.flatnonzero(envs.episodes.playing):
-            envs.episodes.end(row, {})  # it counts with what it has earned
-            cut_off += 1
-        played = map(with_short_tags, envs.episodes.take())
-        episodes += played if seat is None else (of_seat(seat, episode) for episode in played)
-        if stopped():
-            break
+    for seat, wrapper in seats.items():
+        batches = dataclasses.replace(env, wrapper=wrapper).for_evaluation(seeds, args.capture_video)
+        with no_exit_by_the_env(), closing(batches):
+            for numbers, envs in zip(rounds, batches):
+                rngs = [np.random.default_rng(seed_for(args.seed, "eval act", i)) for i in numbers]
+                records_video = args.capture_video and not episodes
+                with video.recording(folder, step, envs.fps) if records_video else nullcontext() as add_frame:
+                    play(envs, player, rngs, goes_on)
+                for row in np.flatnonzero(envs.episodes.playing):
+                    envs.episodes.end(row, {})  # it counts with what it has earned
+                    cut_off += 1
+                played = map(with_short_tags, envs.episodes.take())
+                episodes += played if seat is None else (of_seat(seat, episode) for episode in played)
+                if stopped():
+                    break
     scores = {f"eval/{tag}": mean for tag, mean in means_of([totals_of(episodes)]).items()}
     return Evaluation(scores | {"eval/cut_off": cut_off}, episodes)

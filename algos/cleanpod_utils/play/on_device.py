@@ -15,7 +15,7 @@ from jax import lax
 from ..arrays import Array, Tree
 from ..envs.jax_envs import JaxEnv, has_ended
 from ..envs.spaces import Obs
-from ..flags.declared import JaxArgs
+from ..flags.declared import EVAL_ENVS, JaxArgs
 from ..flags.tracing import traced
 from ..machine.calls import quick_jit
 from .evaluation import Evaluation, of_seat, with_short_tags
@@ -84,7 +84,7 @@ def play_games(
         return env.scores(game.returns, game.length, game.info), game.ended
 
     all_seeds = functools.partial(jax.vmap(play, in_axes=(0, 0, None)), policies, seeds)
-    return lax.map(all_seeds, jnp.arange(args.eval_episodes), batch_size=args.eval_envs)
+    return lax.map(all_seeds, jnp.arange(args.eval_episodes), batch_size=args.eval_envs or EVAL_ENVS)
 
 
 def evaluate_on_device(

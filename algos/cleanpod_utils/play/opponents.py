@@ -14,6 +14,7 @@ from ..arrays import Array, Tree
 from ..envs.host import Envs, HostEnv, seed_for
 from ..envs.jax_envs import JaxEnv
 from ..envs.jax_teams import JaxTeam
+from ..envs.rivalry import side_of
 from ..envs.spaces import Obs, Step
 from ..envs.team_spaces import TeamSpaces
 from ..errors import UsageError, require
@@ -155,7 +156,8 @@ def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], Sa
     seats = {}
     if args.eval_opponent_policy != "self":
         rival = policy_of("--eval-opponent-policy", args.eval_opponent_policy)
-        seats = {name: np.array(names) != name for name in names if name not in args.opponents}
+        sides = np.array([side_of(name, names) for name in names])
+        seats = {name: sides != side for name, side in zip(names, sides) if name not in args.opponents}
     if isinstance(env, HostEnv):
         wrap = functools.partial(functools.partial, OpposedEnvs, env.spaces)
         wrapper = wrap(marked, policy, device) if args.opponents else env.wrapper

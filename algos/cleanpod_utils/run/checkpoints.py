@@ -1,8 +1,10 @@
 """Writes and reads the checkpoints of a run folder."""
 
 import dataclasses
+import io
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
@@ -14,7 +16,7 @@ from ..arrays import Tree, first_not_finite, named_leaves
 from ..envs.spaces import Spaces
 from ..envs.team_spaces import TeamSpaces
 from ..errors import UsageError, require, warn
-from ..files import read_json, replacing, to_json
+from ..files import read_json, reading, replacing, to_json
 from ..flags.checks import as_typed
 from ..flags.declared import LAUNCH, Args
 from ..machine import cpu
@@ -107,29 +109,37 @@ def read_info(folder: Path, script: str | Path | None) -> dict[str, Any]:
 
 def checkpoint_files(folder: Path) -> dict[int, Path]:
     """By step, newest first."""
-    files = {int(p.stem[5:]): p for p in folder.glob("checkpoints/step_*.npz") if p.stem[5:].isdecimal()}
+    with reading(folder / "checkpoints"):  # `glob` would take a missing permission for an empty folder
+        paths = list((folder / "checkpoints").iterdir()) if (folder / "checkpoints").exists() else []
+    files = {int(path.stem[5:]): path for path in paths if re.fullmatch(r"step_\d+\.npz", path.name)}
     return dict(sorted(files.items(), reverse=True))
 
 
-def read(file: Path, to_train: bool) -> Checkpoint:
-    """A policy can be played without the rest of the state, but `to_train` all of it must be finite."""
-    with np.load(file, allow_pickle=False) as archive:  # a zip file: reading checks each CRC
+def read(content: bytes, to_train: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns a file's meta and arrays. The policy must be finite, and `to_train` all the rest too."""
+    with np.load(io.BytesIO(content), allow_pickle=False) as archive:  # a zip file: reading checks each CRC
         arrays = dict(archive)
     meta = json.loads(arrays.pop("meta").item())
     require(sorted(arrays) == meta["arrays"], "arrays are missing")
     bad = first_not_finite({name: x for name, x in arrays.items() if to_train or "policy/" in name})
     require(not bad, f"{bad} is not finite")
     meta["evaluations"] = [(step, x) for step, x in meta["evaluations"] if math.isfinite(x)]
-    return Checkpoint(*migrations.upgrade(meta, arrays))
+    return meta, arrays
 
 
 def first_intact(files: Iterable[Path], to_train: bool = False, quiet: bool = False) -> Checkpoint:
     for file in files:
+        with reading(file):  # a file that cannot be opened may well be intact
+            content = file.read_bytes()
         try:
-            return read(file, to_train)
+            meta, arrays = read(content, to_train)
+        except MemoryError:
+            raise
         except Exception as error:
             if not quiet:
                 warn(f"{file} is damaged ({error}); trying the one before.")
+        else:
+            return Checkpoint(*migrations.upgrade(meta, arrays))
     cure = "restore one from a copy, or start a new run"
     raise UsageError(f"the run has no such checkpoint that loads and is finite; {cure}.")
 

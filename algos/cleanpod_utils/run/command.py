@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import sys
 import traceback
@@ -10,12 +11,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import SaveError, UsageError
-from ..flags.declared import Args, Defaults
+from ..flags.declared import Args, Defaults, spelled
 from ..flags.parsing import parse_flags
 from ..machine import jobs, stops, terminal
 
+SIZES = "num_envs", "num_steps", "num_seeds", "batch_size", "buffer_size", "hidden_sizes", "eval_envs"
 
-def explain(error: BaseException) -> Any:
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
+
+
+def explain(error: BaseException, cls: type[Args]) -> Any:
     """Prints what the user needs to know, and returns the exit status."""
     if isinstance(error, SystemExit):
         return error.code
@@ -25,6 +32,12 @@ def explain(error: BaseException) -> Any:
     if isinstance(error, UsageError | FloatingPointError | SaveError):
         print(heading, error, file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    if is_out_of_memory(error) or is_out_of_memory(error.__cause__):
+        flags = ", ".join(spelled(name) for name in SIZES if hasattr(cls, name))
+        print(
+            heading, f"out of memory ({(error.__cause__ or error)!s:.200}); lower {flags}.", file=sys.stderr
+        )
+        return 1
     if type(error) is RuntimeError and error.__cause__:  # from an actor: the env's own error comes last
         print(f"{heading} {error}:", file=sys.stderr)
         traceback.print_exception(error.__cause__)
@@ -59,7 +72,7 @@ def cli(
             sys.exit(141)
         main(args)
     except BaseException as error:
-        status = explain(error)
+        status = explain(error, cls)
     if jobs.place_in_job:  # an ordinary exit would wait for the others, which may be waiting for this one
         with contextlib.suppress(Exception):
             sys.stdout.flush()

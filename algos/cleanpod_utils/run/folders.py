@@ -17,7 +17,7 @@ import filelock
 import psutil
 
 from ..errors import SaveError, UsageError, require, warn
-from ..files import read_json, to_json, write_file, writing
+from ..files import free_name, read_json, to_json, write_file, writing
 from ..flags.declared import BaseArgs
 from ..flags.saving import saved_form
 from . import checkpoints, history
@@ -137,5 +137,5 @@ def take_back(folder: Path, args: BaseArgs, step: int, evaluated: bool, began: f
         history.set_aside(settings)
     for later, file in checkpoints.checkpoint_files(folder).items():
         if later > step:
-            file.replace(file.with_suffix(".damaged"))
+            file.replace(free_name(file.with_suffix(".damaged")))
     history.rewind(folder, began, step, evaluated)

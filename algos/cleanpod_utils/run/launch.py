@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 
-from ..envs import host, ids, watch
+from ..envs import ids, watch
 from ..envs.spaces import MASK
 from ..errors import require
 from ..files import read_json
@@ -76,7 +76,6 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     if args.capture_video:  # pygame would look for a sound card, and complain of each that is not there
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     watch.WATCH = watch.Watch()
-    host.seed_global_generators(args.seed + args.process_id)
     warm_start.UNUSED_SOURCE.set(bool(saved and saved.is_source))
     return args, saved
 
@@ -94,7 +93,7 @@ def on_its_devices(args: Any, script: str) -> Any:
     device_ids = [args.learner_device_ids, args.actor_device_ids if isinstance(args, HostArgs) else None]
     highest = max((i for chosen in device_ids for i in chosen or ()), default=0)
     if highest < max(8, os.cpu_count() or 1):
-        cpu.make_cpu_devices(highest + 1)
+        cpu.make_cpu_devices(highest + 1, given=True)
     if args.slurm or args.coordinator or args.num_processes > 1 or args.process_id:
         args = jobs.enter(args, script)
     for chosen in device_ids:

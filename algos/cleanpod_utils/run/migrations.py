@@ -16,7 +16,7 @@ from ..arrays import named_leaves
 from ..envs.spaces import Obs, Spaces
 
 Arrays = dict[str, np.ndarray]
-AS_BEFORE = {  # for flags that came later, the values that do what was done without them
+AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values that do what was done without them
     "obs_layout": "format-1",
     "preset": "textbook",
     "frame_stack": 1,
@@ -49,6 +49,8 @@ def upgrade_flags(flags: dict[str, Any]) -> dict[str, Any]:
     flags = AS_BEFORE | {"action_mask": "team_reward" in flags} | flags
     if "team_reward" in flags:
         flags.setdefault("norm_per_agent", flags["policy_per_agent"])
+    if flags.get("eval_envs") == 100 and "eval_envs" not in flags.get("given", ()):
+        flags["eval_envs"] = None  # that was the default for every env
     if isinstance(flags["opponents"], list):  # which were saved in the order that they were given in
         flags["opponents"] = sorted(set(map(str, flags["opponents"])))
     return flags

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import first_not_finite
 from ..envs.spaces import Spaces
 from ..errors import UsageError, require, warn
-from ..files import replacing
+from ..files import free_name, reading, replacing
 from . import migrations
 from .migrations import Arrays
 
@@ -60,8 +60,10 @@ def read_older(archive: Any, arrays: Arrays, spaces: Spaces) -> bool:
 
 def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
     """Fills blank `arrays` in place. If the file is damaged or not finite, says so and leaves them blank."""
+    with reading(path):
+        file = path.open("rb")
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with file, np.load(file, allow_pickle=False) as archive:
             if archive["layout"].item() == layout_of(arrays):
                 read_pieces(archive, arrays)
             else:
@@ -71,10 +73,11 @@ def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
                     "(such as --buffer-size and --num-envs), or delete that file to have replay refilled.",
                 )
         return True
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except Exception as error:
-        warn(f"{path} is damaged ({error}).")
+        kept = path.rename(free_name(path.with_suffix(".damaged")))
+        warn(f"{path} is damaged ({error}); it is kept as {kept}.")
         for x in arrays.values():
             x[:] = 0
         return False

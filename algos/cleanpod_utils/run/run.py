@@ -25,11 +25,12 @@ from ..arrays import is_finite
 from ..envs import watch
 from ..envs.host import Episode, HostEnv
 from ..errors import SaveError, require, warn
-from ..files import to_json
+from ..files import free_name, to_json
 from ..flags.declared import OPTIONS, BaseArgs, HostArgs
 from ..flags.saving import env_of, is_plain, saved_form
 from ..machine import jobs, terminal
 from ..machine.calls import quick_jit
+from ..machine.rngs import seeded_global_rngs
 from ..machine.stops import Signals, Stopped
 from ..play.evaluation import evaluate, means_of, totals_of
 from ..play.policy import Player
@@ -197,6 +198,8 @@ class Run(Generic[State]):
             require_finite(state, "the state", step)  # which names the array
 
         row |= means_of(totals)
+        if count := sum(own.get("charts/episodic_return", (0, 0))[1] for own in totals):
+            row[history.EPISODES] = count
         row["charts/SPS"] = self.progress.speed(step, row)
         with self.busy:
             self.log(step, row)
@@ -256,6 +259,7 @@ class Run(Generic[State]):
                 self.state = multihost_utils.broadcast_one_to_all(self.state)
             self.progress = Progress(self.args, self.step)
             self.signals.listen(stack, self.abandon)
+            stack.enter_context(seeded_global_rngs(self.args.seed + self.args.process_id))
             self.resources = stack.pop_all()
         return self
 
@@ -365,8 +369,19 @@ class Run(Generic[State]):
                 return
             self.dir = folders.follow(self.dir, self.lock_file)
             self.logs.sync()
-            if self.has_other_env():
-                (self.dir / "replay.npz").unlink(missing_ok=True)
+            try:
+                self.write_checkpoint()
+            except OSError:
+                if folders.follow(self.dir, self.lock_file) == self.dir:
+                    raise
+                self.saved = self.step, -1
+                self.save()  # the folder has just been moved
+
+    def write_checkpoint(self) -> None:
+        with self.busy:
+            replay = self.dir / "replay.npz"
+            if self.has_other_env() and replay.exists():
+                self.say(f"the replay of the other env is kept as {replay.rename(free_name(replay))}")
             if self.former_task:
                 self.write_settings()
             meta = {

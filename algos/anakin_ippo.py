@@ -40,7 +40,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.JaxArgs, utils.OpponentArgs, utils.RunArgs, utils.CnnArgs):  # env, seeds, devices, the run
     env_id: str = "jaxmarl/MPE_simple_spread_v3"  # of jaxmarl/, jumanji/ or pgx/, module:name, or a gymnax id
-    preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
+    preset: Literal["default", "gpu"] = "default"  # gpu: defaults that are large enough to keep one busy
 
     num_envs: utils.Count = AUTO  # per seed, over all devices
     num_steps: utils.Count = AUTO  # per env in a rollout, and as far as gradients reach back
@@ -52,16 +52,14 @@ class Args(utils.JaxArgs, utils.OpponentArgs, utils.RunArgs, utils.CnnArgs):  # 
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = AUTO  # clip the value's change by the same amount
+    clip_vloss: bool = False  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
     norm_adv: bool = True  # centre each rollout's advantages, and divide them by their running deviation
     damp_outliers: bool = AUTO  # as CleanRL: standardise advantages per minibatch, and clip scaled rewards
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
-    magnify_rare: bool = False  # let --norm-obs magnify mostly-zero inputs
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
-    norm_per_agent: bool = True  # each agent's normalisers follow its own steps, instead of the whole team's
     team_reward: bool = AUTO  # learn from the sum of all agents' rewards; by default in a cooperative env
     policy_per_agent: bool = False  # each has its own networks and optimiser, instead of sharing
     centralized_critic: bool = False  # MAPPO: the critic also sees the env's state, or all observations
@@ -71,8 +69,7 @@ class Args(utils.JaxArgs, utils.OpponentArgs, utils.RunArgs, utils.CnnArgs):  # 
     recurrent_size: utils.Size = 64  # units in that layer
     head_sizes: tuple[utils.Size, ...] = (64,)  # of the policy's and the critic's own layers after it
     relu: bool = True  # in those, instead of tanh
-    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
-    noise_colour: Annotated[float, (0, 4)] = AUTO  # how far a few envs' noise is correlated in time
+    init_std: utils.Positive = AUTO  # the first deviation of a continuous action, whose bounds are -1 and 1
 
 
 DEFAULTS = {
@@ -84,7 +81,6 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          4),
     "learning_rate":    (2.5e-4,    2e-3,       1e-3),
     "clip_coef":        (0.1,       0.2,        0.2),
-    "clip_vloss":       (False,     False,      False),
     "damp_outliers":    (True,      False,      False),
     "max_grad_norm":    (0.5,       5.0,        5.0),
     "ent_coef":         (0.01,      0.01,       0.0),
@@ -210,7 +206,7 @@ class Recurrent(nn.Module):
 
         by_time = drives.reshape(-1, len(memory), gates * self.size), first.reshape(-1, len(memory))
         memory, outputs = lax.scan(step, memory, by_time)
-        return merge_axes(outputs), memory
+        return utils.merge_axes(outputs), memory
 
 
 class ActorCritic(nn.Module):
@@ -284,26 +280,19 @@ def build_network(args: Args, spaces: utils.TeamSpaces, training: bool = True) -
     )
 
 
-def blank_memory(network: ActorCritic, agents: int) -> Array:
+def blank_memory(network: ActorCritic, *leading: int) -> Array:
     size = network.recurrent_size * (2 if network.cell == "lstm" else 1)
-    return None if network.cell == "none" else np.zeros((agents, size), np.float32)
+    return None if network.cell == "none" else np.zeros((*leading, size), np.float32)
 
 
 # ---------------------------------------------------------------------------------------------- Maths
-
-
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
 
 
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -335,104 +324,15 @@ class Batch(NamedTuple):
     target: Array
 
 
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def merge_axes(tree: utils.Tree) -> utils.Tree:
-    """[B, N, ...] -> [B * N, ...]"""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
-
-
-def is_present(obs: utils.Obs) -> Array:
-    """[B]: whether each row's agent is in its episode."""
-    return obs.mask.reshape(len(obs.mask), -1).any(axis=1)
+def is_present(obs: utils.Obs, axes: int = 1) -> Array:
+    """Returns whether each agent is in its episode, for observations with so many leading axes."""
+    return obs.mask.reshape(*obs.mask.shape[:axes], -1).any(-1)
 
 
 def present_mean(x: Array, obs: utils.Obs) -> Array:
-    """Over the rows whose agent is present. Its mean over the learner devices covers them all."""
+    """Averages over the rows whose agent is present. Its mean over the learner devices covers them all."""
     share = jnp.maximum(lax.pmean(is_present(obs).mean(), "learner"), 1e-9)
-    return jnp.where(is_present(obs), x.T, 0).mean(-1) / share
-
-
-def batch_moments(x: Array, obs: utils.Obs) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(present_mean(x, obs), "learner")
-    var = lax.pmean(present_mean((x - mean) ** 2, obs), "learner")
-    return Moments(mean, var, lax.psum(jnp.float32(is_present(obs).sum()), "learner"), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array, obs: utils.Obs) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x, obs)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0, obs).mean)
-    return update_moments(moments, new)
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def normalised_part(obs: utils.Obs) -> Array:
-    """What --norm-obs keeps the moments of."""
-    return obs.image if obs.vector is None else obs.vector
-
-
-def channels_last(obs: utils.Obs) -> utils.Obs:
-    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
-    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-
-
-def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Standardises the vector, or else an image whose channels are last, if there are moments."""
-    if moments is None:
-        return obs
-    if obs.vector is not None:
-        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
-    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
-    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
-
-
-def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Returns what the network sees."""
-    return normalised(channels_last(obs), moments)
+    return jnp.where(is_present(obs), x, 0).mean() / share
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -481,16 +381,11 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-class ActorState(NamedTuple):
-    """Of one env, with the agents as the first axis."""
+class Carried(NamedTuple):
+    """Holds what each agent keeps from one rollout to the next, [B, N, ...]."""
 
-    key: Array
-    env_state: utils.Tree
-    obs: utils.Obs
     memory: Array
-    returns: Array  # of this episode so far
-    length: Array  # the same for all
-    carried_return: Array  # from one rollout to the next, for `Rollout.return_so_far`
+    return_so_far: Array
 
 
 class Acted(NamedTuple):
@@ -504,54 +399,23 @@ def noise_of(spaces: utils.TeamSpaces) -> utils.Noise:
     return utils.Noise("gumbel" if spaces.discrete else "normal", (len(spaces.agents), spaces.num_actions))
 
 
-def coloured(noise: Array, colour: Array) -> Array:
-    """White normal noise [T, ...] -> the same with a spectrum of 1 / f^colour, which keeps its direction.
-
-    Each step's is still standard normal (Hollenstein et al. 2024, arxiv.org/abs/2312.11091).
-    """
-    frequency = jnp.maximum(abs(jnp.fft.fftfreq(len(noise))), 1 / len(noise))
-    power = frequency**-colour
-    return jnp.fft.ifft(jnp.fft.fft(noise.T) * jnp.sqrt(power / power.mean(-1, keepdims=True))).real.T
-
-
-def take(tree: utils.Tree, index: object) -> utils.Tree:
-    return jax.tree.map(lambda x: x[index], tree)
-
-
-def act(network: ActorCritic, policy: Policy, obs: utils.Obs, memory: Array, noise: Array) -> Acted:
+def act(
+    network: ActorCritic, policy: Policy, obs: utils.Obs, first: Array, memory: Array, noise: Array
+) -> Acted:
     """[B, N, ...]"""
 
-    def act_in_rows(params: optax.Params, obs: utils.Obs, memory: Array, noise: Array) -> Acted:
-        dist, value, memory = network.apply(params, obs, np.zeros(len(noise), bool), memory)
+    def act_in_rows(params: optax.Params, obs: utils.Obs, first: Array, memory: Array, noise: Array) -> Acted:
+        dist, value, memory = network.apply(params, obs, first, memory)
         action = dist.sample(noise)
         return Acted(value, dist.log_prob(action), action, memory)
 
-    inputs = prepare(obs, policy.obs_moments), memory, noise
+    inputs = utils.prepare(obs, policy.obs_moments), first, memory, noise
     if network.policy_per_agent:  # not by vmap, whose convolutions convert wrongly to ONNX
         agents = range(noise.shape[1])
-        each = [act_in_rows(take(policy.params, n), *take(inputs, np.s_[:, n])) for n in agents]
+        each = [act_in_rows(utils.take(policy.params, n), *utils.take(inputs, np.s_[:, n])) for n in agents]
         return jax.tree.map(lambda *x: jnp.stack(x, axis=1), *each)
-    acted = act_in_rows(policy.params, *merge_axes(inputs))
+    acted = act_in_rows(policy.params, *utils.merge_axes(inputs))
     return jax.tree.map(lambda x: x.reshape(*noise.shape[:2], *x.shape[1:]), acted)
-
-
-def next_values(network: ActorCritic, policy: Policy, acted: Acted, step: utils.Step) -> Array:
-    """Of what followed each of one env's steps, with the memory that the step left. [T, N]
-
-    What follows is the next observation, but for the last step and at a time limit: only those are computed.
-    """
-    no_noise = jnp.zeros((1, acted.value.shape[1], network.num_actions))
-
-    def fill_in(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        next_value, missing = carry
-        t = missing.argmax()
-        obs, memory = take((step.final_obs, acted.memory), (t, None))
-        value = act(network, policy, obs, memory, no_noise).value[0]
-        return next_value.at[t].set(value), missing.at[t].set(False)
-
-    missing = step.truncated.any(1).at[-1].set(True)
-    next_value, _ = lax.fori_loop(0, missing.sum(), fill_in, (jnp.roll(acted.value, -1, axis=0), missing))
-    return next_value
 
 
 def as_one_team(rollout: Rollout) -> Rollout:
@@ -574,56 +438,41 @@ def as_one_team(rollout: Rollout) -> Rollout:
     )
 
 
-def returns_so_far(rollout: Rollout, carried: Array, gamma: float) -> tuple[Array, Array]:
-    """What to carry on to the next rollout, and the discounted return up to each step."""
-
-    def add(carried: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        reward, decay = now
-        return decay * (carried + reward), carried + reward
-
-    return lax.scan(
-        add, carried, (rollout.reward, jnp.where(rollout.terminated | rollout.truncated, 0, gamma))
-    )
+def own_envs(x: Array) -> Array:
+    """Picks this device's envs from an array [T, B, ...], so that the layout cannot change what is drawn."""
+    count = x.shape[1] // lax.axis_size("learner")
+    return lax.dynamic_slice_in_dim(x, count * lax.axis_index("learner"), count, axis=1)
 
 
 def collect(
-    args: Args, env: utils.JaxEnv, network: ActorCritic, policy: Policy, actor: ActorState
-) -> tuple[ActorState, Rollout, Metrics]:
-    """One env's next state, its rollout [T, N, ...], and the scores of the episodes that ended in that.
+    args: Args, env: utils.JaxEnv, network: ActorCritic, policy: Policy, envs: utils.JaxEnvs, key: Array
+) -> tuple[utils.JaxEnvs, Rollout, Metrics]:
+    """Returns the envs after a rollout, the rollout, and the scores of the episodes that ended in it."""
 
-    The loop holds only what must wait for the step before. Random numbers and first states are drawn
-    ahead of it, each in one batch.
-    """
-    key, step_key, noise_key, reset_key = jax.random.split(actor.key, 4)
-    step_keys = jax.random.split(step_key, args.num_steps)
-    noises = noise_of(env.spaces).draw(noise_key, args.num_steps)
-    if not env.spaces.discrete:
-        colour = args.noise_colour * jax.random.uniform(jax.random.fold_in(noise_key, 1)) ** 4
-        noises = coloured(noises, colour)
-    resets = math.ceil(args.num_steps / env.steps_per_reset)
-    firsts = jax.vmap(env.reset)(jax.random.split(reset_key, resets))
-    turns = jnp.arange(args.num_steps) % resets
+    def advance(carry: tuple[utils.JaxEnvs, Array], drawn: utils.Tree) -> tuple[utils.Tree, utils.Tree]:
+        envs, memory = carry
+        for_envs, noise = drawn
+        first = jnp.broadcast_to(envs.length[:, None] == 0, noise.shape[:2])
+        acted = act(network, policy, envs.obs, first, memory, noise)
+        after, step, episodes = env.advance(for_envs, envs, acted.action)
+        return (after, acted.memory), (envs.obs, first, acted, step._replace(obs=utils.Obs()), episodes)
 
-    def advance(actor: ActorState, drawn: tuple[Array, Array, Array]) -> tuple[ActorState, utils.Tree]:
-        step_key, noise, turn = drawn
-        acted = take(act(network, policy, *take((actor.obs, actor.memory, noise), None)), 0)
-        env_state, step, info = env.step(step_key, actor.env_state, acted.action, take(firsts, turn))
-        ended = (step.terminated | step.truncated).all()
-        kept = {"memory": acted.memory, "returns": actor.returns + step.reward, "length": actor.length + 1}
-        episode = env.sums(ended, kept["returns"], kept["length"], info)
-        kept = jax.tree.map(lambda x: jnp.where(ended, 0, x), kept)
-        after = actor._replace(env_state=env_state, obs=step.obs, **kept)
-        return after, (actor.obs, actor.length == 0, acted, step, episode)
-
-    after, (obs, first, acted, step, episodes) = lax.scan(advance, actor, (step_keys, noises, turns))
+    env_key, noise_key = jax.random.split(key)
+    for_envs = env.draw(env_key, args.num_steps, args.num_envs, own_envs)  # keys, and first states
+    noises = own_envs(noise_of(env.spaces).draw(noise_key, args.num_steps, args.num_envs))
+    (envs, memory), (obs, first, acted, step, episodes) = lax.scan(
+        advance, (envs, envs.carried.memory), (for_envs, noises)
+    )
+    # What each step led to is valued with the memory that the step left.
+    following = utils.merge_axes((step.final_obs, jnp.zeros_like(first), acted.memory, noises))
     rollout = Rollout(
         obs=obs,
-        first=jnp.broadcast_to(first[:, None], step.reward.shape),
-        memory=take(actor.memory, None),
+        first=first,
+        memory=utils.take(envs.carried.memory, None),
         action=acted.action,
         log_prob=acted.log_prob,
         value=acted.value,
-        next_value=next_values(network, policy, acted, step),
+        next_value=act(network, policy, *following).value.reshape(first.shape),
         reward=step.reward,
         terminated=step.terminated,
         truncated=step.truncated,
@@ -631,8 +480,9 @@ def collect(
     )
     if args.team_reward:
         rollout = as_one_team(rollout)
-    carried, so_far = returns_so_far(rollout, actor.carried_return, args.gamma)
-    return after._replace(key=key, carried_return=carried), rollout._replace(return_so_far=so_far), episodes
+    ended = rollout.terminated | rollout.truncated
+    carried, so_far = utils.returns_so_far(envs.carried.return_so_far, rollout.reward, ended, args.gamma)
+    return envs._replace(carried=Carried(memory, carried)), rollout._replace(return_so_far=so_far), episodes
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -641,8 +491,8 @@ def collect(
 class LearnerState(NamedTuple):
     policy: Policy
     opt_state: optax.OptState
-    advantage_moments: Moments
-    return_moments: Moments | None
+    advantage_moments: utils.Moments
+    return_moments: utils.Moments | None
     key: Array
 
 
@@ -652,30 +502,30 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
-    network_key, key = jax.random.split(key)
-    obs = merge_axes(obs)
-    rows = len(obs.mask)
-    params = network.init(network_key, prepare(obs, None), np.ones(rows, bool), blank_memory(network, rows))
-    if not network.discrete:
-        params["params"]["log_std"] += jnp.log(args.init_std)
-    policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
-    return_moments = no_moments(()) if args.norm_reward else None
-    return LearnerState(policy, make_optimizer(args).init(params), no_moments(()), return_moments, key)
-
-
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_team(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
     """Each agent has its own normalisers, [N, ...], and with --policy-per-agent its own of everything."""
-    init = functools.partial(init_state, args, network, obs)
-    agents = obs.mask.shape[1]
-    if network.policy_per_agent:  # not by vmap: batched QR factorisations can deadlock a CPU's threads
-        return lax.map(init, jax.random.split(key, agents))
-    state = init(key)
-    moments = state.policy.obs_moments, state.return_moments
-    obs_moments, return_moments = jax.tree.map(lambda x: jnp.stack([x] * agents), moments)
-    return state._replace(policy=Policy(state.policy.params, obs_moments), return_moments=return_moments)
+    network = build_network(args, spaces)
+    obs = utils.channels_last(utils.merge_axes(spaces.blank_obs))
+    agents = len(spaces.agents)
+
+    def init_networks(key: Array) -> LearnerState:
+        network_key, key = jax.random.split(key)
+        params = network.init(network_key, obs, np.ones(agents, bool), blank_memory(network, agents))
+        if not spaces.discrete:
+            params["params"]["log_std"] += jnp.log(args.init_std)
+        return LearnerState(
+            Policy(params, None), make_optimizer(args).init(params), utils.no_moments(), None, key
+        )
+
+    # Not by vmap: batched QR factorisations can deadlock a CPU's threads.
+    state = (
+        lax.map(init_networks, jax.random.split(key, agents)) if args.policy_per_agent else init_networks(key)
+    )
+    policy = Policy(state.policy.params, utils.no_obs_moments(spaces.blank_obs) if args.norm_obs else None)
+    return state._replace(
+        policy=policy, return_moments=utils.no_moments((agents,)) if args.norm_reward else None
+    )
 
 
 def shuffle(key: Array, args: Args, total_rows: int) -> Array:
@@ -701,8 +551,8 @@ def update(
 ) -> tuple[LearnerState, Metrics]:
     """One gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
-        moments = batch_moments(batch.advantage, batch.obs)
-        batch = batch._replace(advantage=standardise(batch.advantage, moments))
+        moments = utils.batch_moments(batch.advantage, is_present(batch.obs))
+        batch = batch._replace(advantage=utils.standardise(batch.advantage, moments))
 
     def loss(params: optax.Params) -> tuple[Array, Metrics]:
         dist, value, _ = network.apply(params, batch.obs, batch.first, batch.memory)
@@ -717,44 +567,42 @@ def update(
     return updated, metrics
 
 
-def rollout_moments(x: Array, rollout: Rollout) -> Moments:
-    """Of an array [T, B, N, ...], over the agents that were in their episodes."""
-    return batch_moments(*merge_axes(merge_axes((x, rollout.obs))))
+def rollout_moments(x: Array, rollout: Rollout) -> utils.Moments:
+    """Returns the moments of an array [T, B, N], over the agents that were in their episodes."""
+    return utils.batch_moments(x.ravel(), is_present(rollout.obs, axes=3).ravel())
 
 
 def update_normalisers(
     args: Args, network: ActorCritic, state: LearnerState, rollout: Rollout
 ) -> LearnerState:
-    """Each agent's, from its own steps."""
-    obs, returns = merge_axes((rollout.obs, rollout.return_so_far))  # [T * B, N, ...]
-    if not args.norm_per_agent:
-        obs, returns = jax.tree.map(lambda x: merge_axes(x)[:, None].repeat(x.shape[1], 1), (obs, returns))
+    """Updates each agent's from its own steps."""
+    present = is_present(rollout.obs, axes=3)
     if (old := state.policy.obs_moments) is not None:
-        new = jax.vmap(functools.partial(merge_obs_moments, args), (0, 1, 1))(old, obs.vector, obs)
+        new = utils.update_obs_moments(old, rollout.obs, present)
         ids = np.s_[:, network.own_size - len(old.mean) : network.own_size]  # constants, so left as they are
         moments = jax.tree.map(lambda old, new: new.at[ids].set(old[ids]), old, new)
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
-        new = jax.vmap(batch_moments, 1)(returns, obs)
-        state = state._replace(return_moments=update_moments(state.return_moments, new))
+        new = utils.batch_moments(*utils.merge_axes((rollout.return_so_far, present)))
+        state = state._replace(return_moments=utils.update_moments(state.return_moments, new))
     return state
 
 
-def scale_rewards(args: Args, reward: Array, returns: Moments) -> Array:
-    if args.damp_outliers:
-        return jnp.clip(reward * lax.rsqrt(returns.var + 1e-8), -10, 10)
-    least = (returns.mean / 10) ** 2  # or returns that hardly vary would be scaled out of the critic's reach
-    return reward * lax.rsqrt(jnp.maximum(returns.var, least) + 1e-8)
+def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
+    reward = reward * lax.rsqrt(returns.var + 1e-8)
+    return jnp.clip(reward, -10, 10) if args.damp_outliers else reward
 
 
-def scale_advantages(state: LearnerState, advantage: Array, own: Moments) -> tuple[LearnerState, Array]:
+def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
     """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
     earlier = state.advantage_moments
-    moments = merge_moments(earlier._replace(total=0.97 * earlier.total), own)
-    return state._replace(advantage_moments=moments), standardise(advantage, moments._replace(mean=own.mean))
+    moments = utils.merge_moments(earlier._replace(total=0.97 * earlier.total), own)
+    return state._replace(advantage_moments=moments), utils.standardise(
+        advantage, moments._replace(mean=own.mean)
+    )
 
 
 def learn_from_rollout(
@@ -762,7 +610,7 @@ def learn_from_rollout(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """One cycle's updates, on one device's envs.
@@ -774,11 +622,12 @@ def learn_from_rollout(
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     target = advantage + rollout.value
-    unexplained = rollout_moments(advantage, rollout).var / (rollout_moments(target, rollout).var + 1e-8)
+    own_moments = rollout_moments(advantage, rollout)
+    unexplained = own_moments.var / (rollout_moments(target, rollout).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
-        state, advantage = scale_advantages(state, advantage, rollout_moments(advantage, rollout))
+        state, advantage = scale_advantages(state, advantage, own_moments)
     steps = Batch(
-        channels_last(rollout.obs),
+        utils.channels_last(rollout.obs),
         rollout.first,
         rollout.memory,
         rollout.action,
@@ -790,9 +639,9 @@ def learn_from_rollout(
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        batch = take(steps, np.s_[:, rows])  # a row is an env's whole sequence
-        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
-        return update(args, network, state, merge_axes(merge_axes(batch)), learning_rate)
+        batch = utils.take(steps, np.s_[:, rows])  # a row is an env's whole sequence
+        batch = batch._replace(obs=utils.normalised(batch.obs, actor_moments))  # so far, images were uint8
+        return update(args, network, state, utils.merge_axes(utils.merge_axes(batch)), learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
     minibatches = shuffle(shuffle_key, args, args.num_envs)
@@ -809,7 +658,7 @@ def learn_as_agents(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """`learn_from_rollout` for all agents together, or for each as a team of one."""
@@ -826,40 +675,34 @@ def learn_as_agents(
 LAYOUT = utils.Agents(P("seed"), P("seed", "learner"), P("seed"))  # over the mesh's two axes
 
 
-def resting_place(mesh: Mesh) -> utils.Agents:
-    """Of `Agents` between chunks. In a job each process gets all of it, so that process 0 can save alone."""
+def state_sharding(mesh: Mesh) -> utils.Agents:
+    """Returns where `Agents` lie between chunks. In a job each process has all, so that one can save."""
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
 
 
 @functools.partial(utils.quick_jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
-    network = build_network(args, env.spaces)
-    agents = len(env.spaces.agents)
-
-    def init_actor(key: Array) -> ActorState:
-        key, reset_key = jax.random.split(key)
-        obs, state = env.first_reset(reset_key)
-        nothing = jnp.zeros(agents)
-        return ActorState(key, state, obs, blank_memory(network, agents), nothing, jnp.int32(0), nothing)
-
-    def init_agent(key: Array) -> tuple[LearnerState, ActorState]:
+    def init_agent(key: Array) -> tuple[LearnerState, utils.JaxEnvs]:
         key, env_key = jax.random.split(key)
-        learner = init_team(args, network, env.spaces.blank_obs, key)
-        return learner, jax.vmap(init_actor)(jax.random.split(env_key, args.num_envs))
+        envs = env.start(env_key, args.num_envs)
+        memory = blank_memory(build_network(args, env.spaces), *envs.returns.shape)
+        return init_state(args, env.spaces, key), envs._replace(
+            carried=Carried(memory, jnp.zeros_like(envs.returns))
+        )
 
     return utils.for_each_seed(args, init_agent)
 
 
 def cycle(
-    args: Args, env: utils.JaxEnv, learner: LearnerState, actors: ActorState, progress: Array
-) -> tuple[LearnerState, ActorState, Metrics, Metrics]:
-    """One seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
+    args: Args, env: utils.JaxEnv, state: LearnerState, envs: utils.JaxEnvs, progress: Array
+) -> tuple[LearnerState, utils.JaxEnvs, Metrics, Metrics]:
+    """Makes one seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
     network = build_network(args, env.spaces)
-    policy = learner.policy
-    collect_all = jax.vmap(functools.partial(collect, args, env, network, policy), out_axes=(0, 1, 0))
-    actors, rollout, episodes = collect_all(actors)
-    learner, metrics = learn_as_agents(args, network, learner, rollout, policy.obs_moments, progress)
-    return learner, actors, metrics, lax.psum(jax.tree.map(jnp.sum, episodes), "learner")
+    key = state.key[0] if args.policy_per_agent else state.key
+    collect_key = jax.random.fold_in(key, 2)  # the learner goes on with the key's first two children
+    envs, rollout, episodes = collect(args, env, network, state.policy, envs, collect_key)
+    state, metrics = learn_as_agents(args, network, state, rollout, state.policy.obs_moments, progress)
+    return state, envs, metrics, lax.psum(jax.tree.map(jnp.sum, episodes), "learner")
 
 
 @functools.partial(jax.jit, static_argnames=("env", "mesh"))
@@ -878,12 +721,12 @@ def run_chunk(
         on_device, mesh=mesh, in_specs=in_specs, out_specs=(LAYOUT, P("seed")), check_vma=False
     )
     agents, sums = sharded(args, agents, first, count)
-    return lax.with_sharding_constraint((agents, sums), (resting_place(mesh), NamedSharding(mesh, P())))
+    return lax.with_sharding_constraint((agents, sums), (state_sharding(mesh), NamedSharding(mesh, P())))
 
 
 def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
     mesh = learner_mesh(args)
-    agents = jax.device_put(run.state, resting_place(mesh))  # on a resume, the checkpoint's
+    agents = jax.device_put(run.state, state_sharding(mesh))  # on a resume, the checkpoint's
     while True:
         if run.evaluation_due:
             utils.evaluate_agents(args, run, env, player)
@@ -903,7 +746,7 @@ def choose(
     network: ActorCritic, policy: Policy, memory: Array, obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[Array, Array]:
     """A step of a `Player`. This one has no use for the last reward."""
-    acted = act(network, policy, obs, memory, noise)
+    acted = act(network, policy, obs, np.zeros(noise.shape[:2], bool), memory, noise)
     return acted.memory, acted.action
 
 
@@ -914,24 +757,15 @@ def player(args: Args, spaces: utils.TeamSpaces, policy: Policy, deterministic: 
         choose=functools.partial(choose, network, policy),
         draw_noise=noise_of(spaces),
         deterministic=deterministic,
-        memory=take(blank_memory(network, len(spaces.agents)), None),
+        memory=blank_memory(network, 1, len(spaces.agents)),
     )
-
-
-def blank_state(args: Args, spaces: utils.TeamSpaces) -> LearnerState:
-    """The shapes of one seed's."""
-    init = functools.partial(init_team, utils.traced(args), build_network(args, spaces), spaces.blank_obs)
-    return jax.eval_shape(init, jax.random.PRNGKey(0))
 
 
 def load_policy(
     run_dir: str | Path, best: bool = False, deterministic: bool = False, seed: int | None = None
-) -> utils.SavedTeamPolicy:
-    """A run's latest or best policy, by default of its first seed. It acts as in evaluation."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = utils.policy_of_seed(args, saved, blank_state(args, saved.spaces).policy, seed)
-    return utils.SavedTeamPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+) -> utils.SavedPolicy:
+    """Returns a run's latest or best policy, by default of its first seed. It acts as in evaluation."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic, seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -941,7 +775,7 @@ def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     found: dict[str, object] = {"norm_obs": not env.spaces.pixels, "team_reward": env.spaces.cooperative}
     found["shared_torso"] = not args.centralized_critic
-    found["noise_colour"] = 2.0 if env.spaces.num_actions <= 2 else 0.0  # with more joints it hinders
+    found["init_std"] = min(1, math.sqrt(2 / env.spaces.num_actions))  # with many joints, less does better
     if env.spaces.turn_based:  # so that a saved policy need not be shown the others' turns
         found |= {"cell": "none", "shared_torso": False}
     if env.time_limit:  # a longer horizon would rest on values beyond it, which no step ever checks
@@ -970,13 +804,6 @@ def learner_mesh(args: Args) -> Mesh:
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
-def choose_chunk_cycles(args: Args, agents: utils.Agents) -> int:
-    """About a tenth of a second of a CPU's work, yet 100 points on a curve. Not timed, so logs repeat."""
-    cycle_steps = args.num_envs * args.num_steps
-    work = optax.tree.size(agents.learner.policy) * cycle_steps * args.update_epochs
-    return max(1, min(10**9 // work, args.total_timesteps // cycle_steps // 100))
-
-
 def check(args: Args, env: utils.JaxEnv) -> None:
     """What this method needs of its flags."""
     cure = "a centralised critic needs a torso of its own; leave out --shared-torso."
@@ -988,10 +815,10 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
-    observations = 2 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.memory))
-    first_states = math.ceil(args.num_steps / env.steps_per_reset) * utils.bytes_of(agents.actors)
-    shuffles = 16 * args.update_epochs * args.num_seeds * args.num_envs
-    size = utils.bytes_of(agents.learner) + observations + first_states + shuffles
+    rollout = 3 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.carried))
+    first_states = args.num_steps // env.steps_per_reset * utils.bytes_of(agents.actors.env_state)
+    shuffles = 16 * args.update_epochs * args.num_seeds * args.num_envs * args.num_steps
+    size = utils.bytes_of(agents.learner) + rollout + first_states + shuffles
     flags = "--num-seeds, --num-envs, --num-steps, --update-epochs or --hidden-sizes"
     utils.require_memory("training", size, flags, on_devices=learner_mesh(args).size)
 
@@ -1004,17 +831,17 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args = split_devices(with_defaults(args, env))
     env = utils.with_opponents(args, env, load_policy)
     if saved and args.evaluate:
-        return utils.evaluate_saved_agents(args, saved, env, player, blank_state(args, env.spaces).policy)
+        shapes = utils.state_shapes(init_state, args, env.spaces)
+        return utils.evaluate_saved_agents(args, saved, env, player, shapes.policy)
 
     check(args, env)
     agents = init_agents(utils.traced(args), env)
-    args = replace(args, chunk_cycles=args.chunk_cycles or choose_chunk_cycles(args, agents))
     learned = "policy", "return_moments"
     learner = utils.warm_start(
         args, saved, agents.learner, *learned, seeds=args.num_seeds, set_by={"log_std": "init_std"}
     )
-    agents = agents._replace(learner=forget_counts(learner))
-    with utils.Run(args, __file__, agents, env.spaces, on_evaluation, for_new_env=forget_counts) as run:
+    agents = agents._replace(learner=learner)
+    with utils.Run(args, __file__, agents, env.spaces, on_evaluation) as run:
         train(args, env, run)
     return run.result()
 

@@ -36,7 +36,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.JaxArgs, utils.RunArgs, utils.CnnArgs):  # the flags of the env, seeds, devices and the run
     env_id: str = "CartPole-v1"  # a gymnax id, module:name, or one of playground/, craftax/, jumanji/, pgx/
-    preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
+    preset: Literal["default", "cleanrl", "gpu"] = "default"  # gpu: sizes that are large enough for one
 
     num_envs: utils.Count = AUTO  # per seed, over all devices
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -45,35 +45,33 @@ class Args(utils.JaxArgs, utils.RunArgs, utils.CnnArgs):  # the flags of the env
     learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: utils.Fraction = 0.99  # discount
-    gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
+    gae_lambda: utils.Fraction = AUTO  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = AUTO  # clip the value's change by the same amount
+    clip_vloss: bool = False  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
     norm_adv: bool = True  # centre each rollout's advantages, and divide them by their running deviation
     damp_outliers: bool = AUTO  # as CleanRL: standardise advantages per minibatch, and clip scaled rewards
-    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; on for vectors
-    magnify_rare: bool = AUTO  # let --norm-obs magnify mostly-zero inputs; by default only pixels
+    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; off on a grid in [0, 1]
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Size, ...] = (64, 64)  # of the torso on vectors
     relu: bool = AUTO  # in that torso, instead of tanh
-    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
-    noise_colour: Annotated[float, (0, 4)] = AUTO  # how far a few envs' noise is correlated in time
+    init_std: utils.Positive = AUTO  # the first deviation of a continuous action, whose bounds are -1 and 1
 
 
 DEFAULTS = {  # "mixed" is an image beside a vector
     "kind":             ("pixels",   "mixed",    "grid",     "discrete", "continuous"),
     "total_timesteps":  (10_000_000, 10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          8,          64,         16,         16),
-    "num_steps":        (128,        128,        128,        64,         128),
-    "update_epochs":    (4,          4,          4,          4,          10),
+    "num_envs":         (32,         8,          64,         16,         16),
+    "num_steps":        (32,         128,        128,        64,         128),
+    "update_epochs":    (2,          4,          4,          4,          10),
     "num_minibatches":  (4,          4,          8,          4,          16),
-    "learning_rate":    (2.5e-4,     1e-3,       5e-3,       2e-3,       4e-4),
-    "clip_coef":        (0.1,        0.2,        0.2,        0.2,        0.2),
-    "clip_vloss":       (True,       False,      False,      False,      False),
+    "learning_rate":    (8e-4,       1e-3,       5e-3,       2e-3,       4e-4),
+    "clip_coef":        (0.2,        0.2,        0.2,        0.2,        0.2),
+    "gae_lambda":       (0.8,        0.95,       0.95,       0.95,       0.95),
     "damp_outliers":    (True,       False,      False,      False,      False),
     "max_grad_norm":    (0.5,        5.0,        5.0,        5.0,        5.0),
     "ent_coef":         (0.01,       0.01,       0.01,       0.01,       0.0),
@@ -84,6 +82,31 @@ DEFAULTS = {  # "mixed" is an image beside a vector
     "eval_every":       (1_000_000,  1_000_000,  1_000_000,  125_000,    200_000),
 }  # fmt: skip
 PRESETS = {  # what each changes of the defaults
+    "cleanrl": dict(  # the settings of its ppo.py
+        num_envs=4,
+        num_steps=128,
+        update_epochs=4,
+        num_minibatches=4,
+        learning_rate=2.5e-4,
+        gae_lambda=0.95,
+        clip_vloss=True,
+        max_grad_norm=0.5,
+        damp_outliers=True,
+        norm_obs=False,
+        norm_reward=False,
+        relu=False,
+    ),
+    "cleanrl pixels": dict(num_envs=8, clip_coef=0.1),  # on top of those, as in its ppo_atari.py
+    "cleanrl continuous": dict(  # as in its ppo_continuous_action.py
+        num_envs=1,
+        num_steps=2048,
+        update_epochs=10,
+        num_minibatches=32,
+        learning_rate=3e-4,
+        norm_obs=True,
+        norm_reward=True,
+        init_std=1.0,
+    ),
     "gpu": dict(
         total_timesteps=50_000_000,
         num_envs=2048,
@@ -203,18 +226,11 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ac
 # ---------------------------------------------------------------------------------------------- Maths
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
-
-
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -240,90 +256,6 @@ class Batch(NamedTuple):
     value: Array
     advantage: Array
     target: Array
-
-
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def batch_moments(x: Array) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(x.mean(0), "learner")
-    var = lax.pmean(((x - mean) ** 2).mean(0), "learner")
-    return Moments(mean, var, jnp.float32(len(x) * lax.axis_size("learner")), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0).mean)
-    return update_moments(moments, new)
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def normalised_part(obs: utils.Obs) -> Array:
-    """What --norm-obs keeps the moments of."""
-    return obs.image if obs.vector is None else obs.vector
-
-
-def channels_last(obs: utils.Obs) -> utils.Obs:
-    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
-    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-
-
-def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Standardises the vector, or else an image whose channels are last, if there are moments."""
-    if moments is None:
-        return obs
-    if obs.vector is not None:
-        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
-    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
-    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
-
-
-def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Returns what the network sees."""
-    return normalised(channels_last(obs), moments)
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -371,121 +303,57 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-class ActorState(NamedTuple):
-    """Of one env."""
-
-    key: Array
-    env_state: utils.Tree
-    obs: utils.Obs
-    sums: Array  # of this episode so far: discounted return, return and length
-
-
-class Record(NamedTuple):
-    """The numbers that one step leaves. `collect` stores them as one array, as each array costs a write."""
-
-    reward: Array
-    terminated: Array
-    truncated: Array
-    return_so_far: Array
-    episodic_return: Array
-    episodic_length: Array
-    log_prob: Array
-
-
 def noise_of(spaces: utils.Spaces) -> utils.Noise:
     return utils.Noise("gumbel" if spaces.discrete else "normal", (spaces.num_actions,))
 
 
-def coloured(noise: Array, colour: Array) -> Array:
-    """White normal noise [T, ...] -> the same with a spectrum of 1 / f^colour, which keeps its direction.
-
-    Each step's is still standard normal (Hollenstein et al. 2024, arxiv.org/abs/2312.11091).
-    """
-    frequency = jnp.maximum(abs(jnp.fft.fftfreq(len(noise))), 1 / len(noise))
-    power = frequency**-colour
-    return jnp.fft.ifft(jnp.fft.fft(noise.T) * jnp.sqrt(power / power.mean(-1, keepdims=True))).real.T
-
-
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> tuple[Array, Array]:
     """The actions for a batch of observations, and their log-probabilities."""
-    dist, _ = network.apply(policy.params, prepare(obs, policy.obs_moments))
+    dist, _ = network.apply(policy.params, utils.prepare(obs, policy.obs_moments))
     action = dist.sample(noise)
     return action, dist.log_prob(action)
 
 
-def take(tree: utils.Tree, index: object) -> utils.Tree:
-    return jax.tree.map(lambda x: x[index], tree)
-
-
-def values(
-    network: ActorCritic, policy: Policy, obs: utils.Obs, final_obs: utils.Obs, truncated: Array
-) -> tuple[Array, Array]:
-    """Of one env's observations and of what followed each, [T] twice.
-
-    What follows is the next observation, but for the last step and at a time limit: only those are computed.
-    """
-
-    def value_of(obs: utils.Obs) -> Array:
-        _, value = network.apply(policy.params, prepare(obs, policy.obs_moments))
-        return value
-
-    def fill_in(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        next_value, missing = carry
-        t = missing.argmax()
-        return next_value.at[t].set(value_of(take(final_obs, (t, None)))[0]), missing.at[t].set(False)
-
-    value = value_of(obs)
-    missing = truncated.at[-1].set(True)
-    next_value, _ = lax.fori_loop(0, missing.sum(), fill_in, (jnp.roll(value, -1), missing))
-    return value, next_value
+def own_envs(x: Array) -> Array:
+    """Picks this device's envs from an array [T, B, ...], so that the layout cannot change what is drawn."""
+    count = x.shape[1] // lax.axis_size("learner")
+    return lax.dynamic_slice_in_dim(x, count * lax.axis_index("learner"), count, axis=1)
 
 
 def collect(
-    args: Args, env: utils.JaxEnv, network: ActorCritic, policy: Policy, actor: ActorState
-) -> tuple[ActorState, Rollout, Metrics]:
-    """One env's next state, its rollout [T, ...], and the scores of the episodes that ended in that.
+    args: Args, env: utils.JaxEnv, network: ActorCritic, policy: Policy, envs: utils.JaxEnvs, key: Array
+) -> tuple[utils.JaxEnvs, Rollout, Metrics]:
+    """Returns the envs after a rollout, the rollout, and the scores of the episodes that ended in it."""
 
-    The loop holds only what must wait for the step before. Random numbers and first states are drawn
-    ahead of it, and values computed after it, each in one batch.
-    """
-    key, step_key, noise_key, reset_key = jax.random.split(actor.key, 4)
-    step_keys = jax.random.split(step_key, args.num_steps)
-    noises = noise_of(env.spaces).draw(noise_key, args.num_steps)
-    if not env.spaces.discrete:
-        colour = args.noise_colour * jax.random.uniform(jax.random.fold_in(noise_key, 1)) ** 4
-        noises = coloured(noises, colour)
-    resets = math.ceil(args.num_steps / env.steps_per_reset)
-    firsts = jax.vmap(env.reset)(jax.random.split(reset_key, resets))
-    turns = jnp.arange(args.num_steps) % resets
+    def advance(envs: utils.JaxEnvs, drawn: utils.Tree) -> tuple[utils.JaxEnvs, utils.Tree]:
+        for_envs, noise = drawn
+        action, log_prob = act(network, policy, envs.obs, noise)
+        after, step, episodes = env.advance(for_envs, envs, action)
+        return after, (envs.obs, action, log_prob, step._replace(obs=utils.Obs()), episodes)
 
-    def advance(actor: ActorState, drawn: tuple[Array, Array, Array]) -> tuple[ActorState, utils.Tree]:
-        step_key, noise, turn = drawn
-        action, log_prob = take(act(network, policy, take(actor.obs, None), noise), 0)
-        env_state, step, info = env.step(step_key, actor.env_state, action, take(firsts, turn))
-        sums = actor.sums * jnp.array([args.gamma, 1, 1]) + jnp.array([step.reward, step.reward, 1])
-        so_far, total, length = sums
-        record = Record(step.reward, step.terminated, step.truncated, so_far, total, length, log_prob)
-        after = ActorState(key, env_state, step.obs, jnp.where(step.terminated | step.truncated, 0, sums))
-        return after, (actor.obs, action, step.final_obs, jnp.hstack(record), info)
+    def value_of(obs: utils.Obs) -> Array:  # after the loop, as one large batch is faster
+        _, value = network.apply(policy.params, utils.prepare(utils.merge_axes(obs), policy.obs_moments))
+        return value.reshape(args.num_steps, -1)
 
-    actor, (obs, action, final_obs, records, info) = lax.scan(advance, actor, (step_keys, noises, turns))
-    record = Record(*records.T)
-    terminated = record.terminated > 0
-    truncated = record.truncated > 0
-    value, next_value = values(network, policy, obs, final_obs, truncated)
-    rollout = Rollout(
-        obs,
-        action,
-        record.log_prob,
-        value,
-        next_value,
-        record.reward,
-        terminated,
-        truncated,
-        record.return_so_far,
+    env_key, noise_key = jax.random.split(key)
+    for_envs = env.draw(env_key, args.num_steps, args.num_envs, own_envs)  # keys, and first states
+    noises = own_envs(noise_of(env.spaces).draw(noise_key, args.num_steps, args.num_envs))
+    envs, (obs, action, log_prob, step, episodes) = lax.scan(advance, envs, (for_envs, noises))
+    carried, so_far = utils.returns_so_far(
+        envs.carried, step.reward, step.terminated | step.truncated, args.gamma
     )
-    episodes = env.sums(terminated | truncated, record.episodic_return, record.episodic_length, info)
-    return actor, rollout, episodes
+    rollout = Rollout(
+        obs=obs,
+        action=action,
+        log_prob=log_prob,
+        value=value_of(obs),
+        next_value=value_of(step.final_obs),
+        reward=step.reward,
+        terminated=step.terminated,
+        truncated=step.truncated,
+        return_so_far=so_far,
+    )
+    return envs._replace(carried=carried), rollout, episodes
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -494,8 +362,8 @@ def collect(
 class LearnerState(NamedTuple):
     policy: Policy
     opt_state: optax.OptState
-    advantage_moments: Moments
-    return_moments: Moments | None
+    advantage_moments: utils.Moments
+    return_moments: utils.Moments | None
     key: Array
 
 
@@ -505,15 +373,15 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
-    params = network.init(network_key, prepare(obs, None))
-    if not network.discrete:
+    params = build_network(args, spaces).init(network_key, utils.channels_last(spaces.blank_obs))
+    if not spaces.discrete:
         params["params"]["log_std"] += jnp.log(args.init_std)
-    policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
-    return_moments = no_moments(()) if args.norm_reward else None
-    return LearnerState(policy, make_optimizer(args).init(params), no_moments(()), return_moments, key)
+    policy = Policy(params, utils.no_obs_moments(spaces.blank_obs) if args.norm_obs else None)
+    return_moments = utils.no_moments() if args.norm_reward else None
+    return LearnerState(policy, make_optimizer(args).init(params), utils.no_moments(), return_moments, key)
 
 
 def flatten(x: Array) -> Array:
@@ -544,7 +412,9 @@ def update(
 ) -> tuple[LearnerState, Metrics]:
     """One gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
-        batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
+        batch = batch._replace(
+            advantage=utils.standardise(batch.advantage, utils.batch_moments(batch.advantage))
+        )
 
     def loss(params: optax.Params) -> tuple[Array, Metrics]:
         dist, value = network.apply(params, batch.obs)
@@ -559,31 +429,31 @@ def update(
     return updated, metrics
 
 
-def update_normalisers(args: Args, state: LearnerState, rollout: Rollout) -> LearnerState:
+def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
     if state.policy.obs_moments is not None:
-        moments = merge_obs_moments(args, state.policy.obs_moments, flatten(normalised_part(rollout.obs)))
+        moments = utils.update_obs_moments(state.policy.obs_moments, rollout.obs)
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
-        new = batch_moments(flatten(rollout.return_so_far))
-        state = state._replace(return_moments=update_moments(state.return_moments, new))
+        new = utils.batch_moments(rollout.return_so_far.ravel())
+        state = state._replace(return_moments=utils.update_moments(state.return_moments, new))
     return state
 
 
-def scale_rewards(args: Args, reward: Array, returns: Moments) -> Array:
-    if args.damp_outliers:
-        return jnp.clip(reward * lax.rsqrt(returns.var + 1e-8), -10, 10)
-    least = (returns.mean / 10) ** 2  # or returns that hardly vary would be scaled out of the critic's reach
-    return reward * lax.rsqrt(jnp.maximum(returns.var, least) + 1e-8)
+def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
+    reward = reward * lax.rsqrt(returns.var + 1e-8)
+    return jnp.clip(reward, -10, 10) if args.damp_outliers else reward
 
 
-def scale_advantages(state: LearnerState, advantage: Array, own: Moments) -> tuple[LearnerState, Array]:
+def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
     """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
     earlier = state.advantage_moments
-    moments = merge_moments(earlier._replace(total=0.97 * earlier.total), own)
-    return state._replace(advantage_moments=moments), standardise(advantage, moments._replace(mean=own.mean))
+    moments = utils.merge_moments(earlier._replace(total=0.97 * earlier.total), own)
+    return state._replace(advantage_moments=moments), utils.standardise(
+        advantage, moments._replace(mean=own.mean)
+    )
 
 
 def learn_from_rollout(
@@ -591,31 +461,32 @@ def learn_from_rollout(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """One cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
-    state = update_normalisers(args, state, rollout)
+    state = update_normalisers(state, rollout)
     if state.return_moments is not None:
         rollout = rollout._replace(reward=scale_rewards(args, rollout.reward, state.return_moments))
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     target = advantage + rollout.value
-    unexplained = batch_moments(flatten(advantage)).var / (batch_moments(flatten(target)).var + 1e-8)
+    own_moments = utils.batch_moments(advantage.ravel())
+    unexplained = own_moments.var / (utils.batch_moments(target.ravel()).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
-        state, advantage = scale_advantages(state, advantage, batch_moments(flatten(advantage)))
+        state, advantage = scale_advantages(state, advantage, own_moments)
     steps = Batch(
-        channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
+        utils.channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
     )
     steps = jax.tree.map(flatten, steps)
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        batch = jax.tree.map(lambda x: x[rows], steps)
-        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
+        batch = utils.take(steps, rows)
+        batch = batch._replace(obs=utils.normalised(batch.obs, actor_moments))  # so far, images were uint8
         return update(args, network, state, batch, learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
@@ -631,36 +502,32 @@ def learn_from_rollout(
 LAYOUT = utils.Agents(P("seed"), P("seed", "learner"), P("seed"))  # over the mesh's two axes
 
 
-def resting_place(mesh: Mesh) -> utils.Agents:
-    """Of `Agents` between chunks. In a job each process gets all of it, so that process 0 can save alone."""
+def state_sharding(mesh: Mesh) -> utils.Agents:
+    """Returns where `Agents` lie between chunks. In a job each process has all, so that one can save."""
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
 
 
 @functools.partial(utils.quick_jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
-    def init_actor(key: Array) -> ActorState:
-        key, reset_key = jax.random.split(key)
-        obs, state = env.first_reset(reset_key)
-        return ActorState(key, state, obs, jnp.zeros(3))
-
-    def init_agent(key: Array) -> tuple[LearnerState, ActorState]:
+    def init_agent(key: Array) -> tuple[LearnerState, utils.JaxEnvs]:
         key, env_key = jax.random.split(key)
-        learner = init_state(args, build_network(args, env.spaces), env.spaces.blank_obs, key)
-        return learner, jax.vmap(init_actor)(jax.random.split(env_key, args.num_envs))
+        envs = env.start(env_key, args.num_envs)
+        return init_state(args, env.spaces, key), envs._replace(carried=jnp.zeros(args.num_envs))
 
     return utils.for_each_seed(args, init_agent)
 
 
 def cycle(
-    args: Args, env: utils.JaxEnv, learner: LearnerState, actors: ActorState, progress: Array
-) -> tuple[LearnerState, ActorState, Metrics, Metrics]:
-    """One seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
+    args: Args, env: utils.JaxEnv, state: LearnerState, envs: utils.JaxEnvs, progress: Array
+) -> tuple[LearnerState, utils.JaxEnvs, Metrics, Metrics]:
+    """Makes one seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
     network = build_network(args, env.spaces)
-    policy = learner.policy
-    collect_all = jax.vmap(functools.partial(collect, args, env, network, policy), out_axes=(0, 1, 0))
-    actors, rollout, episodes = collect_all(actors)
-    learner, metrics = learn_from_rollout(args, network, learner, rollout, policy.obs_moments, progress)
-    return learner, actors, metrics, lax.psum(jax.tree.map(jnp.sum, episodes), "learner")
+    key, collect_key = jax.random.split(state.key)
+    envs, rollout, episodes = collect(args, env, network, state.policy, envs, collect_key)
+    state, metrics = learn_from_rollout(
+        args, network, state._replace(key=key), rollout, state.policy.obs_moments, progress
+    )
+    return state, envs, metrics, lax.psum(jax.tree.map(jnp.sum, episodes), "learner")
 
 
 @functools.partial(jax.jit, static_argnames=("env", "mesh"))
@@ -679,12 +546,12 @@ def run_chunk(
         on_device, mesh=mesh, in_specs=in_specs, out_specs=(LAYOUT, P("seed")), check_vma=False
     )
     agents, sums = sharded(args, agents, first, count)
-    return lax.with_sharding_constraint((agents, sums), (resting_place(mesh), NamedSharding(mesh, P())))
+    return lax.with_sharding_constraint((agents, sums), (state_sharding(mesh), NamedSharding(mesh, P())))
 
 
 def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
     mesh = learner_mesh(args)
-    agents = jax.device_put(run.state, resting_place(mesh))  # on a resume, the checkpoint's
+    agents = jax.device_put(run.state, state_sharding(mesh))  # on a resume, the checkpoint's
     while True:
         if run.evaluation_due:
             utils.evaluate_agents(args, run, env, player)
@@ -717,20 +584,11 @@ def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool
     )
 
 
-def blank_state(args: Args, spaces: utils.Spaces) -> LearnerState:
-    """The shapes of one seed's."""
-    init = functools.partial(init_state, utils.traced(args), build_network(args, spaces), spaces.blank_obs)
-    return jax.eval_shape(init, jax.random.PRNGKey(0))
-
-
 def load_policy(
     run_dir: str | Path, best: bool = False, deterministic: bool = False, seed: int | None = None
 ) -> utils.SavedPolicy:
-    """A run's latest or best policy, by default of its first seed. It acts as in evaluation."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = utils.policy_of_seed(args, saved, blank_state(args, saved.spaces).policy, seed)
-    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+    """Returns a run's latest or best policy, by default of its first seed. It acts as in evaluation."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic, seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -738,13 +596,9 @@ def load_policy(
 
 def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
-    has_vector = env.spaces.blank_obs.vector is not None
-    found: dict[str, object] = {
-        "norm_obs": has_vector and not env.is_unit_grid,
-        "magnify_rare": not has_vector,
-    }
-    found["noise_colour"] = 2.0 if env.spaces.num_actions <= 2 else 0.0  # with more joints it hinders
-    kind = "mixed" if env.spaces.pixels and has_vector else env.kind
+    found = {"init_std": min(1, math.sqrt(2 / env.spaces.num_actions))}  # with many joints, less does better
+    found["norm_obs"] = not env.is_unit_grid
+    kind = "mixed" if env.spaces.pixels and env.spaces.blank_obs.vector is not None else env.kind
     return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
 
 
@@ -767,13 +621,6 @@ def learner_mesh(args: Args) -> Mesh:
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
-def choose_chunk_cycles(args: Args, agents: utils.Agents) -> int:
-    """About a tenth of a second of a CPU's work, yet 100 points on a curve. Not timed, so logs repeat."""
-    cycle_steps = args.num_envs * args.num_steps
-    work = optax.tree.size(agents.learner.policy) * cycle_steps * args.update_epochs
-    return max(1, min(10**9 // work, args.total_timesteps // cycle_steps // 100))
-
-
 def check(args: Args, env: utils.JaxEnv) -> None:
     """What this method needs of its flags."""
     learners = learner_mesh(args).shape["learner"]
@@ -786,10 +633,10 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
-    observations = 2 * args.num_steps * utils.bytes_of(agents.actors.obs)
-    first_states = math.ceil(args.num_steps / env.steps_per_reset) * utils.bytes_of(agents.actors)
+    rollout = 3 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.carried))
+    first_states = args.num_steps // env.steps_per_reset * utils.bytes_of(agents.actors.env_state)
     shuffles = 16 * args.update_epochs * args.num_seeds * args.num_envs * args.num_steps
-    size = utils.bytes_of(agents.learner) + observations + first_states + shuffles
+    size = utils.bytes_of(agents.learner) + rollout + first_states + shuffles
     flags = "--num-seeds, --num-envs, --num-steps, --update-epochs or --hidden-sizes"
     utils.require_memory("training", size, flags, on_devices=learner_mesh(args).size)
 
@@ -800,19 +647,19 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args, env = utils.find_jax_env(args, saved)
     args = with_defaults(args, env)
     if saved and args.evaluate:
-        return utils.evaluate_saved_agents(args, saved, env, player, blank_state(args, env.spaces).policy)
+        shapes = utils.state_shapes(init_state, args, env.spaces)
+        return utils.evaluate_saved_agents(args, saved, env, player, shapes.policy)
 
     minibatch = args.num_envs * args.num_steps // args.num_minibatches
     utils.fit_threads_to_env(args, env, minibatch, args.hidden_sizes)
     check(args, env)
     agents = init_agents(utils.traced(args), env)
-    args = replace(args, chunk_cycles=args.chunk_cycles or choose_chunk_cycles(args, agents))
     learned = "policy", "return_moments"
     learner = utils.warm_start(
         args, saved, agents.learner, *learned, seeds=args.num_seeds, set_by={"log_std": "init_std"}
     )
-    agents = agents._replace(learner=forget_counts(learner))
-    with utils.Run(args, __file__, agents, env.spaces, on_evaluation, for_new_env=forget_counts) as run:
+    agents = agents._replace(learner=learner)
+    with utils.Run(args, __file__, agents, env.spaces, on_evaluation) as run:
         train(args, env, run)
     return run.result()
 

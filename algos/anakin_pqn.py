@@ -248,10 +248,10 @@ def cycle(
 
     envs, rollout, episodes = collect(args, env, state.policy, epsilon, envs, collect_key)
     steps = Batch(rollout.obs, rollout.action, targets(args, network, state, rollout))
-    steps = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), steps)  # [T * B, ...]
+    steps = utils.merge_axes(steps)  # [T * B, ...]
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        return update(args, network, state, jax.tree.map(lambda x: x[rows], steps), learning_rate)
+        return update(args, network, state, utils.take(steps, rows), learning_rate)
 
     rows = jax.random.bits(shuffle_key, (args.update_epochs, len(steps.action))).argsort(stable=False)
     minibatches = rows.reshape(args.update_epochs * args.num_minibatches, -1)
@@ -309,19 +309,11 @@ def player(args: Args, spaces: utils.Spaces, policy: optax.Params, deterministic
     return utils.Player(choose, noise_of(spaces), deterministic)
 
 
-def blank_state(args: Args, spaces: utils.Spaces) -> LearnerState:
-    """The shapes of one seed's."""
-    return jax.eval_shape(functools.partial(init_state, args, spaces), jax.random.PRNGKey(0))
-
-
 def load_policy(
     run_dir: str | Path, best: bool = False, deterministic: bool = False, seed: int | None = None
 ) -> utils.SavedPolicy:
-    """A run's latest or best policy, by default of its first seed. It acts as in evaluation."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = utils.policy_of_seed(args, saved, blank_state(args, saved.spaces).policy, seed)
-    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+    """Returns a run's latest or best policy, by default of its first seed. It acts as in evaluation."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic, seed)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -343,7 +335,8 @@ def check(args: Args, env: utils.JaxEnv) -> None:
     utils.require(steps % args.num_minibatches == 0, cure)
     rollout = 2 * steps * utils.bytes_of(env.spaces.blank_obs)  # before and after each step
     shuffles = 16 * steps * args.update_epochs
-    size = args.num_seeds * (rollout + shuffles + utils.bytes_of(blank_state(args, env.spaces)))
+    state = utils.bytes_of(utils.state_shapes(init_state, args, env.spaces))
+    size = args.num_seeds * (rollout + shuffles + state)
     utils.require_memory(
         "training", size, "--num-seeds, --num-envs, --num-steps or --hidden-sizes", on_devices=1
     )
@@ -354,7 +347,8 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args, env = utils.find_jax_env(args, saved, factored=False)  # an action's parts become one choice
     args = with_defaults(args, env)
     if saved and args.evaluate:
-        return utils.evaluate_saved_agents(args, saved, env, player, blank_state(args, env.spaces).policy)
+        shapes = utils.state_shapes(init_state, args, env.spaces)
+        return utils.evaluate_saved_agents(args, saved, env, player, shapes.policy)
 
     minibatch = args.num_envs * args.num_steps // args.num_minibatches
     utils.fit_threads_to_env(args, env, minibatch, args.hidden_sizes)

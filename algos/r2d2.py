@@ -21,6 +21,7 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -47,7 +48,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
-    preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast: learns images sooner; gpu: big batches
+    preset: Literal["default", "fast", "gpu"] = "default"  # fast: learns images sooner; gpu: big batches
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -62,28 +63,24 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     stored_state: bool = True  # begin a sequence with the actor's memory, instead of zeros (paper)
     learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = AUTO  # lower the learning rate linearly to 0
-    adam_eps: utils.Positive = utils.Usual(1e-3)  # in Adam's denominator (paper)
+    adam_eps: utils.Positive = 1e-3  # in Adam's denominator (paper)
     max_grad_norm: utils.Positive = 40.0  # longer gradients are scaled down to this (ours)
     gamma: utils.Fraction = AUTO  # discount
     n_step: Annotated[int, (1, 1000)] = 5  # rewards in a target before it bootstraps (paper)
     cut_traces: bool = AUTO  # it bootstraps sooner at a random action, which is not the policy's
-    target_network_frequency: Annotated[int, (1, 10**9)] = (
-        AUTO  # updates between copies to the target network
-    )
+    target_network_frequency: Annotated[int, (1, 10**9)] = AUTO  # updates between copies to the target
     priority_exponent: utils.Fraction = AUTO  # how much replay favours large errors; 0 samples uniformly
     importance_exponent: utils.Fraction = 0.6  # 1 undoes all of the bias from priorities (paper)
     epsilon: utils.Fraction = AUTO  # the first env's chance of a random action
     epsilon_power: Annotated[float, (1, math.inf)] = 8.0  # the last env's is --epsilon to this power (paper)
     epsilon_decay_steps: utils.Steps = AUTO  # each env's falls from 1 to its own value in this many steps
     hold_noise: Annotated[int, (1, 10_000)] = AUTO  # a random action is kept for up to this many steps
-    hold_every: utils.Count = 2  # one env in this many does so, and the others draw anew at each step
     eval_epsilon: utils.Fraction = 0.01  # the chance of a random action in evaluation (ours)
     cell: Literal["lstm", "gru"] = "lstm"  # the recurrent layer (paper)
     recurrent_size: utils.Size = AUTO  # units in that layer, and in each dueling head
     hidden_sizes: tuple[utils.Size, ...] = (64,)  # of the torso on vectors (ours)
     norm_obs: bool = AUTO  # standardise the observation's vector, if it has one, by its running moments
-    magnify_rare: bool = False  # let --norm-obs magnify mostly-zero inputs
-    motion_gain: utils.Weight = AUTO  # add this times each frame's difference from its stack's mean (ours)
+    motion_gain: utils.Weight | None = None  # magnifies what moves in a stack of frames (ours)
 
 
 DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vectors are ours.
@@ -107,7 +104,6 @@ DEFAULTS = {  # "Acme" is its single-machine Atari example. The values for vecto
     "epsilon_decay_steps":      (0,          20_000),      # paper
     "hold_noise":               (1,          100),         # paper
     "recurrent_size":           (512,        64),          # paper
-    "motion_gain":              (0.0,        0.0),         # the paper has none
     "policy_lag":               (0,          0),           # ours
     "checkpoint_every":         (100_000,    50_000),      # ours
     "eval_every":               (500_000,    20_000),      # ours
@@ -195,7 +191,7 @@ class Network(nn.Module):
     hidden_sizes: tuple[int, ...]
     cell: str
     recurrent_size: int
-    motion_gain: float
+    motion_gain: float | None
     dtype: type = jnp.float32
 
     def blank_memory(self, count: int) -> np.ndarray:
@@ -207,7 +203,7 @@ class Network(nn.Module):
         cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
         size = self.recurrent_size
         # All that needs no memory is computed for every step at once, outside the scan.
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
+        flat = utils.merge_axes(inputs)
         features = Encoder(self.hidden_sizes, relu=True, dtype=self.dtype)(
             prepare(flat.obs, self.motion_gain)
         )
@@ -231,7 +227,7 @@ class Network(nn.Module):
         return q.reshape(*inputs.first.shape, -1), memory
 
 
-def prepare(obs: utils.Obs, motion_gain: float) -> utils.Obs:
+def prepare(obs: utils.Obs, motion_gain: float | None) -> utils.Obs:
     """What the encoder sees: an image's channels last, and what differs between them magnified."""
     if obs.image is None:
         return obs
@@ -251,18 +247,11 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ne
 # ---------------------------------------------------------------------------------------------- Maths
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
-
-
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -295,75 +284,8 @@ class Batch(NamedTuple):
     probability: Array  # [N], with which each was drawn
 
 
-def batch_moments(x: Array) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(x.mean(0), "learner")
-    var = lax.pmean(((x - mean) ** 2).mean(0), "learner")
-    return Moments(mean, var, jnp.float32(len(x) * lax.axis_size("learner")), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0).mean)
-    return update_moments(moments, new)
-
-
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def normalised(inputs: Inputs, moments: Moments | None) -> Inputs:
-    if moments is None:
-        return inputs
-    return inputs._replace(
-        obs=inputs.obs._replace(vector=jnp.clip(standardise(inputs.obs.vector, moments), -10, 10))
-    )
-
-
-def take(tree: utils.Tree, index: object) -> utils.Tree:
-    return jax.tree.map(lambda x: x[index], tree)
+def normalised(inputs: Inputs, moments: utils.Moments | None) -> Inputs:
+    return inputs._replace(obs=utils.normalised(inputs.obs, moments))
 
 
 def rescale(x: Array) -> Array:
@@ -427,76 +349,10 @@ def epsilons(args: Args, indices: Array, step: int) -> np.ndarray:
 # --------------------------------------------------------------------------------------------- Replay
 
 
-class Frames:
-    """Each env's images, as windows on a ring of planes, one a channel. Overlapping stacks share planes."""
-
-    def __init__(self, shape: tuple[int, ...], num_envs: int, capacity: int) -> None:
-        self.shape = shape  # [C, H, W]
-        self.depth = shape[0]
-        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, shape[1] * shape[2]), np.uint8)
-        self.written = np.zeros(num_envs, np.int64)  # planes so far; positions count on past the ring's end
-
-    def add(self, env: int, image: np.ndarray) -> int:
-        """Stores what is new in `image`, and returns the position of its first plane."""
-        planes = image.reshape(self.depth, -1)
-        ring = self.planes[:, env]
-        end = int(self.written[env])
-        shared = min(self.depth - 1, end)
-        while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
-            shared -= 1
-        for position, plane in enumerate(planes[shared:], end):
-            ring[position % len(ring)] = plane
-        self.written[env] += self.depth - shared
-        return end - shared
-
-    def read(self, env: Array, position: Array) -> np.ndarray:
-        rows = (position[..., None] + np.arange(self.depth)) % len(self.planes)
-        return self.planes[rows, env[..., None]].reshape(*position.shape, *self.shape)
-
-    def oldest(self) -> np.ndarray:
-        """The first position that each env still has."""
-        return self.written - len(self.planes)
-
-
-def planes_per_step(env: utils.HostEnv) -> float:
-    """The room that a step needs in `Frames`. Only playing shows whether an image's channels are a stack."""
-    if not env.spaces.pixels:
-        return 0
-    frames = Frames(env.spaces.blank_obs.image.shape[1:], num_envs=1, capacity=0)
-    planes = 1
-    with env.for_a_try() as envs:
-        position = frames.add(0, envs.obs.image)
-        rng = np.random.default_rng(0)
-        for _ in range(32):
-            step = envs.step(env.spaces.random_actions(envs.obs, rng))
-            planes = max(planes, frames.add(0, step.final_obs.image) - position)
-            position = frames.add(0, step.obs.image)
-    return planes * 1.06  # with a margin for first observations; beyond it, the oldest steps go early
-
-
-def stored_form(obs: utils.Obs) -> utils.Obs:
-    """One observation as replay holds it: with a position in `Frames` in the place of its image."""
-    obs = jax.tree.map(lambda x: x[0], obs)
-    return obs if obs.image is None else obs._replace(image=np.int64(0))
-
-
-def make_rings(
-    args: Args, spaces: utils.Spaces, row: utils.Tree, length: int, planes: float, more: float = 0
-) -> utils.Tree:
-    """[length, envs, ...] of each array in `row`, and any `Frames`. A row has `more` bytes elsewhere."""
-    envs = args.num_envs // args.num_processes  # each process has its own shard
-    image = spaces.blank_obs.image
-    size = length * envs * (utils.bytes_of(row) + more + (0 if image is None else planes * image[0, 0].size))
-    utils.require_memory(f"a replay of {args.buffer_size:,} steps", size, "--buffer-size")
-    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {size / 1e9:.2f} GB")
-    rings = jax.tree.map(lambda x: np.zeros((length, envs, *x.shape), x.dtype), row)
-    return rings, None if image is None else Frames(image.shape[1:], envs, int(length * planes))
-
-
 def fetch(x: Array, times: np.ndarray, envs: np.ndarray) -> np.ndarray:
     """x[times, envs], from a device. Their number is padded to a power of two, as each size is compiled."""
     size = 2 ** math.ceil(math.log2(len(times)))
-    return np.asarray(jax.jit(take)(x, (np.resize(times, size), np.resize(envs, size))))[: len(times)]
+    return np.asarray(jax.jit(utils.take)(x, (np.resize(times, size), np.resize(envs, size))))[: len(times)]
 
 
 class Replay:
@@ -510,11 +366,11 @@ class Replay:
         self.length = slots * self.stride
         envs = args.num_envs // args.num_processes
         memory = build_network(args, env.spaces).blank_memory(1)
-        inputs = Inputs(stored_form(env.spaces.blank_obs), np.int32(0), np.float32(0), np.False_)
+        inputs = Inputs(utils.stored_form(env.spaces.blank_obs), np.int32(0), np.float32(0), np.False_)
         is_random = np.False_ if args.cut_traces else None
         row = Sequences(inputs, np.int32(0), np.float32(0), np.False_, np.False_, is_random)
         more = (memory.nbytes + 8) / self.stride
-        self.rows, self.frames = make_rings(args, env.spaces, row, self.length, planes_per_step(env), more)
+        self.rows, self.frames = utils.make_rings(args, env, row, self.length, more)
         self.memories = np.zeros((slots, envs, memory.size), np.float32)
         self.weights = np.zeros((slots, envs))  # priority^exponent; 0 unless the sequence is whole
         self.added = np.zeros(1, np.int64)  # steps per env so far
@@ -523,7 +379,7 @@ class Replay:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All its state, for --save-replay to write, or to fill in."""
-        frames = {"planes": self.frames.planes, "planes_written": self.frames.written} if self.frames else {}
+        frames = self.frames.arrays() if self.frames else {}
         counts = {"added": self.added, "written": self.written}
         return utils.named_leaves(
             {"rows": self.rows, "memories": self.memories, "weights": self.weights, **counts, **frames}
@@ -546,12 +402,12 @@ class Replay:
         top = self.weights.max() or 1.0
         begun = []  # the slot, step and env of each new sequence
         for env in range(len(self.written)):
-            rows = take(steps, np.s_[:, env])
+            rows = utils.take(steps, np.s_[:, env])
             (limits,) = at_limit[:, env].nonzero()
             if len(limits):
                 insert = functools.partial(np.insert, obj=limits + 1, axis=0)
                 rows = jax.tree.map(
-                    lambda x, final, f=insert: f(x, values=final), rows, take(finals, (limits, env))
+                    lambda x, final, f=insert: f(x, values=final), rows, utils.take(finals, (limits, env))
                 )
             # What follows a final observation begins an episode, so any step's memory will do for it.
             step_of_row = np.arange(len(at_limit)).repeat(1 + at_limit[:, env])
@@ -588,7 +444,7 @@ class Replay:
         keys = np.searchsorted(totals, rng.random((updates, size)) * totals[-1], side="right")
         slot, env = np.divmod(keys, len(self.written))
         times = slot[..., None] * self.stride + np.arange(self.window)
-        rows = take(self.rows, (times % self.length, env[..., None]))
+        rows = utils.take(self.rows, (times % self.length, env[..., None]))
         if self.frames:
             obs = rows.inputs.obs._replace(image=self.frames.read(env[..., None], rows.inputs.obs.image))
             rows = rows._replace(inputs=rows.inputs._replace(obs=obs))
@@ -605,7 +461,7 @@ class Replay:
 
 def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, dice: Array) -> tuple[Array, Array]:
     """The action [B] and the next memory. Dice of 0 take the best action; others pick a legal one."""
-    q, memory = network.apply(policy.params, take(normalised(inputs, policy.obs_moments), None), memory)
+    q, memory = network.apply(policy.params, utils.take(normalised(inputs, policy.obs_moments), None), memory)
     legal = jnp.ones_like(q[0], bool) if inputs.obs.mask is None else inputs.obs.mask
     picked = jnp.argmax(jnp.int32(legal).cumsum(-1) >= (dice * legal.sum(-1))[:, None], axis=-1)
     return jnp.where(dice > 0, picked, best_action(q[0], inputs.obs.mask)), memory
@@ -625,97 +481,60 @@ def no_inputs(obs: utils.Obs, count: int) -> Inputs:
     return Inputs(obs, np.zeros(count, np.int32), np.zeros(count, np.float32), np.ones(count, bool))
 
 
-def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
-    """A list of T steps as one, [T, ...]. What is on a device stays there."""
-    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
-
-
 def local_copy(policy: Policy, device: jax.Device) -> Policy:
-    """From the learner, where each device has all of it, to one device."""
+    """Copies a policy from the learner to one device. JAX can fail if several threads do that at once."""
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
-class Holder:
-    """Keeps some envs' noise for a random number of steps, so that exploration holds its direction.
-
-    A duration n has a chance in proportion to 1 / n^2 (Dabney et al. 2021, arxiv.org/abs/2006.01782).
-    """
-
-    def __init__(self, longest: int, rngs: Sequence[np.random.Generator], holds: Array) -> None:
-        self.longest = longest
-        self.holds = holds  # for each env
-        self.rngs = rngs
-        self.held: Array = None
-        self.left = np.zeros(len(rngs), int)  # steps for which that stays
-
-    def hold(self, noise: np.ndarray) -> np.ndarray:
-        """[steps, envs, ...]. Noise of 0 is no exploration, and is never kept."""
-        if self.longest == 1:
-            return noise
-        noise = noise.copy()
-        durations = np.minimum([rng.zipf(2, len(noise)) for rng in self.rngs], self.longest).T
-        for drawn, duration in zip(noise, durations):
-            kept = self.left > 0
-            if kept.any():
-                drawn[kept] = self.held[kept]
-            explores = drawn.reshape(len(drawn), -1).any(axis=1)
-            self.left = np.where(kept, self.left, duration * explores * self.holds) - 1
-            self.held = drawn
-        return noise
-
-
-class Delivery(NamedTuple):
-    rollout: Rollout
-    episodes: list[utils.Episode]  # that ended in it
-    waited: float  # seconds, for the policy
-
-
 class Actor(threading.Thread):
-    """Turns each policy that it is sent into one rollout in its own envs."""
+    """Steps its own envs in its own thread, one rollout at a time."""
 
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
         """`indices` are those of its envs among all, and `first_step` is where this launch began."""
-        super().__init__(daemon=True)  # an env that hangs must not keep the process alive
+        super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
-        self.env = env
+        self.spaces = env.spaces
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
+        self.held_noise = utils.HeldNoise(args.hold_noise, self.rngs, indices)
+        self.step = first_step  # of the whole run
         self.indices = indices
         self.inputs = no_inputs(utils.Obs(), len(indices))
         self.memory = jax.device_put(self.network.blank_memory(len(indices)), device)
-        self.holder = Holder(args.hold_noise, self.rngs, holds=indices % args.hold_every == 0)
-        self.step = first_step  # of the whole run, at the start of the next rollout
-        self.policies = queue.SimpleQueue[Policy | None]()
-        self.deliveries = queue.SimpleQueue[Delivery]()
+        self.jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self.waited = 0.0  # seconds, for its latest job
         self.stopping = False
-        self.error: BaseException | None = None
+        self.opened = contextlib.ExitStack()
+        seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.envs = self.submit(self.opened.enter_context, env.for_training(seeds))
 
-    def send(self, policy: Policy) -> None:
-        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(local_copy(policy, self.device))
+    def submit(self, work: Callable, argument: object) -> Future:
+        """Has the thread call `work(argument)` after its earlier jobs."""
+        future: Future = Future()
+        self.jobs.put((future, work, argument))
+        return future
 
     def run(self) -> None:
-        try:
-            with self.env.for_training(self.seeds) as envs:
+        with self.opened:
+            idle_since = time.perf_counter()
+            for future, work, argument in iter(self.jobs.get, None):
+                self.waited = time.perf_counter() - idle_since
+                try:
+                    future.set_result(work(argument))
+                except BaseException as error:
+                    future.set_exception(error)
                 idle_since = time.perf_counter()
-                while (policy := self.policies.get()) is not None:
-                    waited = time.perf_counter() - idle_since
-                    rollout = self.collect(envs, policy)
-                    self.deliveries.put(Delivery(rollout, envs.episodes.take(), waited))
-                    self.step += self.args.num_envs * self.args.num_steps
-                    idle_since = time.perf_counter()
-        except BaseException as error:
-            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+    def collect(self, policy: Policy) -> tuple[Rollout, list[utils.Episode]]:
+        """Returns one rollout, and the episodes that ended in it."""
+        envs = self.envs.result()
         act_now = utils.bind(act, self.network, policy)
         rows = []
         rolls = roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs)
-        for dice in self.holder.hold(rolls):
+        for dice in self.held_noise.hold(rolls):
             if self.stopping:
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
@@ -736,7 +555,8 @@ class Actor(threading.Thread):
                     is_random=dice > 0 if self.args.cut_traces else None,
                 )
             )
-        return stack(rows)
+        self.step += self.args.num_envs * self.args.num_steps
+        return utils.stack(rows), envs.episodes.take()
 
 
 @contextlib.contextmanager
@@ -752,27 +572,21 @@ def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[li
     finally:
         for actor in actors:
             actor.stopping = True
-            actor.policies.put(None)
+            actor.jobs.put(None)
         deadline = time.monotonic() + 3
         for actor in actors:
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
-    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+def receive(actors: list[Actor], futures: list[Future], run: utils.Run) -> tuple[tuple, list, Metrics]:
+    """Returns each actor's rollout, all their episodes, and how long each side waited."""
     began = time.perf_counter()
-    deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors):
-        with contextlib.suppress(queue.Empty):
-            deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
-        run.raise_if_stopped()
-        for actor in actors:
-            if actor.error:
-                raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries, {
+    rollouts, episodes = zip(*run.wait_for(futures))
+    waits = {
         "time/learner_wait": time.perf_counter() - began,
-        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+        "time/actor_wait": np.mean([actor.waited for actor in actors]),
     }
+    return rollouts, sum(episodes, []), waits
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -789,10 +603,12 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=args.adam_eps))
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
-    params = network.init(key, take(no_inputs(obs, 1), None), network.blank_memory(1))
-    policy = Policy(params, no_moments(obs.vector.shape[1:]) if args.norm_obs else None)
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
+    network = build_network(args, spaces)
+    obs = spaces.blank_obs
+    params = network.init(key, utils.take(no_inputs(obs, 1), None), network.blank_memory(1))
+    policy = Policy(params, utils.no_obs_moments(obs) if args.norm_obs else None)
     return LearnerState(policy, params, make_optimizer(args).init(params))
 
 
@@ -831,8 +647,8 @@ def learn(
     rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
     if state.policy.obs_moments is not None:
         inputs = batches.sequences.inputs
-        sampled = inputs.obs.vector[:, :, -1].reshape(-1, inputs.obs.vector.shape[-1])  # no last row is blank
-        moments = merge_obs_moments(args, state.policy.obs_moments, sampled)
+        last_rows = utils.take(inputs.obs, np.s_[:, :, -1])  # none of which is blank
+        moments = utils.update_obs_moments(state.policy.obs_moments, last_rows)
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
         batches = batches._replace(sequences=batches.sequences._replace(inputs=normalised(inputs, moments)))
 
@@ -920,7 +736,7 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
     mesh = learner_mesh(args)
     state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
-    requested = run.step  # the actors have been asked for the steps up to this one
+    under_way: deque = deque()  # for each rollout, a future from each actor
     while True:
         if run.evaluation_due:
             policy = local_copy(state.policy, actors[0].device)
@@ -929,19 +745,20 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
             return
 
         # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
-        while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
-            requested += cycle_steps
-            for actor in actors:
-                actor.send(state.policy)
-        deliveries, waits = receive(actors, run)
+        cycles_left = (args.total_timesteps - run.step) / cycle_steps
+        while len(under_way) < min(1 + args.policy_lag, cycles_left):
+            futures = [
+                actor.submit(actor.collect, local_copy(state.policy, actor.device)) for actor in actors
+            ]
+            under_way.append(futures)
+        rollouts, episodes, waits = receive(actors, under_way.popleft(), run)
 
-        parts = [delivery.rollout._replace(memory=None) for delivery in deliveries]
+        parts = [rollout._replace(memory=None) for rollout in rollouts]
         rollout = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *parts)
         utils.require_finite(rollout, "the rollout", run.step + cycle_steps)  # as replay may be saved
-        memories = jax.device_put([delivery.rollout.memory for delivery in deliveries], actors[0].device)
+        memories = jax.device_put([own.memory for own in rollouts], actors[0].device)
         replay.add(rollout._replace(memory=jnp.concatenate(memories, axis=1)))
         state, metrics = learn_from_replay(args, network, mesh, state, replay, run.step)
-        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
         run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
@@ -970,16 +787,9 @@ def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool
     )
 
 
-def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
-    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
-
-
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> utils.SavedPolicy:
-    """A run's latest or best policy. It keeps evaluation's small epsilon, unless `deterministic`."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = saved_policy(args, saved.spaces, saved)
-    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+    """Returns a run's latest or best policy. It keeps evaluation's epsilon, unless `deterministic`."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -989,13 +799,8 @@ def with_defaults(args: Args, env: utils.HostEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     if args.init_from:  # a trained policy fills the replay better than chance does
         args = replace(args, epsilon_decay_steps=args.epsilon_decay_steps or 0)
-    found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
+    found = {"norm_obs": env.spaces.blank_obs.vector is not None}
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
-
-
-def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
-    key = jax.random.PRNGKey(args.seed)
-    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
 def split_devices(args: Args, parts: int, has_image: bool) -> Args:
@@ -1050,7 +855,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
     updates = math.ceil(args.num_envs * args.num_steps * args.updates_per_step)
     size = updates * args.batch_size // args.num_processes * window * utils.bytes_of(env.spaces.blank_obs)
     utils.require_memory("a cycle's batches", size, "--batch-size, --updates-per-step or --num-steps")
-    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    state = utils.state_shapes(init_state, args, env.spaces)
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes or --recurrent-size")
 
 
@@ -1061,16 +866,16 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args = with_defaults(args, env)
     args = replace(args, sequence_stride=args.sequence_stride or (args.sequence_length + 1) // 2)
     if saved and args.evaluate:
-        policy = saved_policy(args, env.spaces, saved)
+        policy = utils.saved_policy(saved, init_state, args, env.spaces)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
     args = split_devices(args, args.batch_size, env.spaces.pixels)
     check(args, env)
     replay = Replay(args, env)
-    state = utils.warm_start(args, saved, first_state(args, env.spaces), "policy", "target_params")
-    state = forget_counts(state)
+    state = init_state(utils.traced(args), env.spaces, jax.random.PRNGKey(args.seed))
+    state = utils.warm_start(args, saved, state, "policy", "target_params")
     with utils.Run(
-        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay, forget_counts
+        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay
     ) as run:
         if run.step and not run.finished and not replay.added[0]:
             run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")

@@ -20,7 +20,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,7 +47,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "HalfCheetah-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
-    preset: Literal["textbook", "fast", "strong", "gpu"] = "textbook"  # fast saves time; strong, env steps
+    preset: Literal["default", "fast", "strong", "cleanrl", "gpu"] = "default"  # strong saves env steps
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -68,14 +69,12 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     min_q: bool = AUTO  # a value is the lesser of the two critics', and not their mean
     huber: bool = AUTO  # the critics' loss grows only linearly in errors above 1
     hold_noise: Annotated[int, (1, 10_000)] = AUTO  # the warm-up keeps an action for up to this many steps
-    hold_every: utils.Count = 2  # one env in this many does so, and the others draw anew at each step
     autotune: bool = True  # start from --alpha, and tune it towards the target entropy
     target_entropy_scale: utils.Weight = AUTO  # that target is this times log(actions), or -(dimensions)
     hidden_sizes: tuple[utils.Size, ...] = AUTO  # of the policy and of each critic, after the CNN on pixels
     layer_norm: bool = AUTO  # in the critics
     cross_q: bool = AUTO  # CrossQ (Bhatt et al. 2024): batch norm in the critics, in place of their targets
     norm_obs: bool = AUTO  # standardise the observation's vector, if it has one, by its running moments
-    magnify_rare: bool = False  # let --norm-obs magnify mostly-zero inputs
 
 
 DEFAULTS = {
@@ -124,6 +123,8 @@ PRESETS = {  # what each changes of the defaults
         target_entropy_scale=0.5,
         cross_q=True,
     ),
+    "cleanrl": dict(num_envs=1, alpha=1.0, hold_noise=1, norm_obs=False),  # as its sac_continuous_action.py
+    "cleanrl pixels": dict(tau=1.0, target_network_frequency=2000),  # on top of those, as its sac_atari.py
     "gpu": dict(num_envs=32, num_steps=8, updates_per_step=0.25, batch_size=1024, policy_lag=1),
     # On top of "gpu". The host gathers each image of a batch, so a step is used as often as by default.
     "gpu pixels": dict(updates_per_step=1 / 16, batch_size=256, tau=0.02),
@@ -170,11 +171,6 @@ class SquashedGaussian(NamedTuple):
         return Candidates(jnp.ones_like(log_prob), log_prob, jnp.tanh(u))
 
 
-def relu(x: Array) -> Array:
-    """With a slope at 0, or an observation that is normalised to all zeros would train no hidden layer."""
-    return jnp.where(x < 0, 0, x)
-
-
 class PolicyNetwork(nn.Module):
     num_actions: int
     discrete: bool
@@ -183,7 +179,7 @@ class PolicyNetwork(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Softmax | SquashedGaussian:
         for size in self.hidden_sizes:
-            x = relu(nn.Dense(size, kernel_init=orthogonal(1.0))(x))
+            x = nn.relu(nn.Dense(size, kernel_init=orthogonal(1.0))(x))
         if self.discrete:
             logits = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01))(x)
             return Softmax(logits if mask is None else jnp.where(mask, logits, -1e9))
@@ -207,7 +203,7 @@ class TwinCritics(nn.Module):
             x = features if action is None else jnp.hstack([features, action])
             for size in self.hidden_sizes:
                 x = nn.Dense(size, kernel_init=orthogonal(1.0))(x)
-                x = relu(nn.LayerNorm()(x) if self.layer_norm else x)
+                x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
                 x = norm()(x) if self.cross_q else x
             values.append(nn.Dense(self.num_outputs, kernel_init=orthogonal(0.1))(x).T)
         return jnp.stack(values) * (10 if self.cross_q else 1)  # to reach values in the hundreds sooner
@@ -250,19 +246,12 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ne
 # ---------------------------------------------------------------------------------------------- Maths
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
-
-
 class Policy(NamedTuple):
     """All that acting needs."""
 
     torso: optax.Params
     head: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -285,74 +274,6 @@ class Batch(NamedTuple):
     discount: Array  # of the value of `next_obs`
     next_obs: utils.Obs  # after those steps
     noise: Array  # [N, 2, A], for the policy's candidates at `obs` and at `next_obs`
-
-
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def batch_moments(x: Array) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(x.mean(0), "learner")
-    var = lax.pmean(((x - mean) ** 2).mean(0), "learner")
-    return Moments(mean, var, jnp.float32(len(x) * lax.axis_size("learner")), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0).mean)
-    return update_moments(moments, new)
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """What the network sees: a vector standardised, if there are moments, and an image's channels last."""
-    if moments is not None:
-        obs = obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
-    if obs.image is not None:
-        obs = obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-    return obs
 
 
 def n_step_return(reward: Array, terminated: Array, cut: Array, gamma: float) -> tuple[Array, Array, Array]:
@@ -392,72 +313,6 @@ def policy_loss(
 # --------------------------------------------------------------------------------------------- Replay
 
 
-class Frames:
-    """Each env's images, as windows on a ring of planes, one a channel. Overlapping stacks share planes."""
-
-    def __init__(self, shape: tuple[int, ...], num_envs: int, capacity: int) -> None:
-        self.shape = shape  # [C, H, W]
-        self.depth = shape[0]
-        self.planes = np.zeros((capacity + 2 * self.depth, num_envs, shape[1] * shape[2]), np.uint8)
-        self.written = np.zeros(num_envs, np.int64)  # planes so far; positions count on past the ring's end
-
-    def add(self, env: int, image: np.ndarray) -> int:
-        """Stores what is new in `image`, and returns the position of its first plane."""
-        planes = image.reshape(self.depth, -1)
-        ring = self.planes[:, env]
-        end = int(self.written[env])
-        shared = min(self.depth - 1, end)
-        while shared and not np.array_equal(ring[np.arange(end - shared, end) % len(ring)], planes[:shared]):
-            shared -= 1
-        for position, plane in enumerate(planes[shared:], end):
-            ring[position % len(ring)] = plane
-        self.written[env] += self.depth - shared
-        return end - shared
-
-    def read(self, env: Array, position: Array) -> np.ndarray:
-        rows = (position[..., None] + np.arange(self.depth)) % len(self.planes)
-        return self.planes[rows, env[..., None]].reshape(*position.shape, *self.shape)
-
-    def oldest(self) -> np.ndarray:
-        """The first position that each env still has."""
-        return self.written - len(self.planes)
-
-
-def planes_per_step(env: utils.HostEnv) -> float:
-    """The room that a step needs in `Frames`. Only playing shows whether an image's channels are a stack."""
-    if not env.spaces.pixels:
-        return 0
-    frames = Frames(env.spaces.blank_obs.image.shape[1:], num_envs=1, capacity=0)
-    planes = 1
-    with env.for_a_try() as envs:
-        position = frames.add(0, envs.obs.image)
-        rng = np.random.default_rng(0)
-        for _ in range(32):
-            step = envs.step(env.spaces.random_actions(envs.obs, rng))
-            planes = max(planes, frames.add(0, step.final_obs.image) - position)
-            position = frames.add(0, step.obs.image)
-    return planes * 1.06  # with a margin for first observations; beyond it, the oldest steps go early
-
-
-def stored_form(obs: utils.Obs) -> utils.Obs:
-    """One observation as replay holds it: with a position in `Frames` in the place of its image."""
-    obs = jax.tree.map(lambda x: x[0], obs)
-    return obs if obs.image is None else obs._replace(image=np.int64(0))
-
-
-def make_rings(
-    args: Args, spaces: utils.Spaces, row: utils.Tree, length: int, planes: float, more: float = 0
-) -> utils.Tree:
-    """[length, envs, ...] of each array in `row`, and any `Frames`. A row has `more` bytes elsewhere."""
-    envs = args.num_envs // args.num_processes  # each process has its own shard
-    image = spaces.blank_obs.image
-    size = length * envs * (utils.bytes_of(row) + more + (0 if image is None else planes * image[0, 0].size))
-    utils.require_memory(f"a replay of {args.buffer_size:,} steps", size, "--buffer-size")
-    print(f"replay: {args.buffer_size // args.num_processes:,} steps in {size / 1e9:.2f} GB")
-    rings = jax.tree.map(lambda x: np.zeros((length, envs, *x.shape), x.dtype), row)
-    return rings, None if image is None else Frames(image.shape[1:], envs, int(length * planes))
-
-
 class Replay:
     """The latest steps of each env, in rings: step t is in row t % length."""
 
@@ -465,18 +320,18 @@ class Replay:
         self.args = args
         self.num_actions = env.spaces.num_actions
         self.length = args.buffer_size // args.num_envs
-        obs = stored_form(env.spaces.blank_obs)
+        obs = utils.stored_form(env.spaces.blank_obs)
         row = Rollout(
             obs, np.zeros(env.spaces.action_width, np.float32), obs, np.float32(0), np.False_, np.False_
         )
-        self.steps, self.frames = make_rings(args, env.spaces, row, self.length, planes_per_step(env))
+        self.steps, self.frames = utils.make_rings(args, env, row, self.length)
         self.added = np.zeros(1, np.int64)  # steps per env so far
         self.ahead: dict[int, Future[utils.Tree]] = {}  # the next cycle's batches, by its first step
         self.oldest = np.zeros(args.num_envs // args.num_processes, np.int64)  # the first step that is whole
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All its state, for --save-replay to write, or to fill in."""
-        frames = {"planes": self.frames.planes, "planes_written": self.frames.written} if self.frames else {}
+        frames = self.frames.arrays() if self.frames else {}
         return utils.named_leaves({"steps": self.steps, "added": self.added, "oldest": self.oldest, **frames})
 
     def cut(self) -> None:
@@ -514,7 +369,7 @@ class Replay:
         )
 
     def read(self, ring: utils.Obs, times: Array, env: Array) -> utils.Obs:
-        obs = jax.tree.map(lambda x: x[times % self.length, env], ring)
+        obs = utils.take(ring, (times % self.length, env))
         return obs._replace(image=self.frames.read(env, obs.image)) if self.frames else obs
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Batch:
@@ -540,9 +395,13 @@ class Replay:
 # ---------------------------------------------------------------------------------------------- Actor
 
 
+def noise_of(spaces: utils.Spaces) -> utils.Noise:
+    return utils.Noise("gumbel" if spaces.discrete else "normal", (spaces.num_actions,))
+
+
 def act(network: Network, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
     """With noise of 0: the mean action, or the most likely one."""
-    features = network.torso.apply(policy.torso, prepare(obs, policy.obs_moments))
+    features = network.torso.apply(policy.torso, utils.prepare(obs, policy.obs_moments))
     return network.head.apply(policy.head, features, obs.mask).sample(noise)
 
 
@@ -555,113 +414,69 @@ def random_action(spaces: utils.Spaces, obs: utils.Obs, noise: np.ndarray) -> np
     )
 
 
-def draw_noise(spaces: utils.Spaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
-    """[steps, envs, A]. Each env has its own stream, so the layout of threads cannot change an action."""
-    draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
-    return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
-
-
-def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
-    """A list of T steps as one, [T, ...]. What is on a device stays there."""
-    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
-
-
 def local_copy(policy: Policy, device: jax.Device) -> Policy:
-    """From the learner, where each device has all of it, to one device."""
+    """Copies a policy from the learner to one device. JAX can fail if several threads do that at once."""
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
-class Holder:
-    """Keeps some envs' noise for a random number of steps, so that exploration holds its direction.
-
-    A duration n has a chance in proportion to 1 / n^2 (Dabney et al. 2021, arxiv.org/abs/2006.01782).
-    """
-
-    def __init__(self, longest: int, rngs: Sequence[np.random.Generator], holds: Array) -> None:
-        self.longest = longest
-        self.holds = holds  # for each env
-        self.rngs = rngs
-        self.held: Array = None
-        self.left = np.zeros(len(rngs), int)  # steps for which that stays
-
-    def hold(self, noise: np.ndarray) -> np.ndarray:
-        """[steps, envs, ...]. Noise of 0 is no exploration, and is never kept."""
-        if self.longest == 1:
-            return noise
-        noise = noise.copy()
-        durations = np.minimum([rng.zipf(2, len(noise)) for rng in self.rngs], self.longest).T
-        for drawn, duration in zip(noise, durations):
-            kept = self.left > 0
-            if kept.any():
-                drawn[kept] = self.held[kept]
-            explores = drawn.reshape(len(drawn), -1).any(axis=1)
-            self.left = np.where(kept, self.left, duration * explores * self.holds) - 1
-            self.held = drawn
-        return noise
-
-
-class Delivery(NamedTuple):
-    rollout: Rollout
-    episodes: list[utils.Episode]  # that ended in it
-    waited: float  # seconds, for the policy
-
-
 class Actor(threading.Thread):
-    """Turns each policy that it is sent into one rollout in its own envs."""
+    """Steps its own envs in its own thread, one rollout at a time."""
 
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
         """`indices` are those of its envs among all, and `first_step` is where this launch began."""
-        super().__init__(daemon=True)  # an env that hangs must not keep the process alive
+        super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
-        self.env = env
+        self.spaces = env.spaces
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
-        self.holder = Holder(args.hold_noise, self.rngs, holds=indices % args.hold_every == 0)
-        self.step = first_step  # of the whole run, at the start of the next rollout
-        self.random_steps = 0 if args.init_from else args.learning_starts
-        self.policies = queue.SimpleQueue[Policy | None]()
-        self.deliveries = queue.SimpleQueue[Delivery]()
+        self.held_noise = utils.HeldNoise(args.hold_noise, self.rngs, indices)
+        self.step = first_step  # of the whole run
+        self.jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self.waited = 0.0  # seconds, for its latest job
         self.stopping = False
-        self.error: BaseException | None = None
+        self.opened = contextlib.ExitStack()
+        seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.envs = self.submit(self.opened.enter_context, env.for_training(seeds))
 
-    def send(self, policy: Policy) -> None:
-        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(local_copy(policy, self.device))
+    def submit(self, work: Callable, argument: object) -> Future:
+        """Has the thread call `work(argument)` after its earlier jobs."""
+        future: Future = Future()
+        self.jobs.put((future, work, argument))
+        return future
 
     def run(self) -> None:
-        try:
-            with self.env.for_training(self.seeds) as envs:
+        with self.opened:
+            idle_since = time.perf_counter()
+            for future, work, argument in iter(self.jobs.get, None):
+                self.waited = time.perf_counter() - idle_since
+                try:
+                    future.set_result(work(argument))
+                except BaseException as error:
+                    future.set_exception(error)
                 idle_since = time.perf_counter()
-                while (policy := self.policies.get()) is not None:
-                    waited = time.perf_counter() - idle_since
-                    rollout = self.collect(envs, policy)
-                    self.deliveries.put(Delivery(rollout, envs.episodes.take(), waited))
-                    self.step += self.args.num_envs * self.args.num_steps
-                    idle_since = time.perf_counter()
-        except BaseException as error:
-            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
+    def collect(self, policy: Policy) -> tuple[Rollout, list[utils.Episode]]:
+        """Returns one rollout, and the episodes that ended in it."""
+        envs = self.envs.result()
         act_now = utils.bind(act, self.network, policy)
         rows = []
-        noises = draw_noise(self.env.spaces, self.args.num_steps, self.rngs)
-        if self.step < self.random_steps:
-            noises = self.holder.hold(noises)
-        for t, noise in enumerate(noises):
+        random_steps = 0 if self.args.init_from else self.args.learning_starts
+        noises = noise_of(self.spaces).for_steps(self.args.num_steps, self.rngs)
+        for noise in self.held_noise.hold(noises) if self.step < random_steps else noises:
             if self.stopping:
                 raise InterruptedError
             obs = envs.obs
-            if self.step + t * self.args.num_envs < self.random_steps:
-                action = random_action(self.env.spaces, obs, noise)
+            if self.step < random_steps:
+                action = random_action(self.spaces, obs, noise)
             else:
                 action = np.asarray(act_now(obs, noise))
             step = envs.step(action)
             rows.append(Rollout(obs, action, step.final_obs, step.reward, step.terminated, step.truncated))
-        return stack(rows)
+            self.step += self.args.num_envs
+        return utils.stack(rows), envs.episodes.take()
 
 
 @contextlib.contextmanager
@@ -677,27 +492,21 @@ def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[li
     finally:
         for actor in actors:
             actor.stopping = True
-            actor.policies.put(None)
+            actor.jobs.put(None)
         deadline = time.monotonic() + 3
         for actor in actors:
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
-    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+def receive(actors: list[Actor], futures: list[Future], run: utils.Run) -> tuple[tuple, list, Metrics]:
+    """Returns each actor's rollout, all their episodes, and how long each side waited."""
     began = time.perf_counter()
-    deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors):
-        with contextlib.suppress(queue.Empty):
-            deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
-        run.raise_if_stopped()
-        for actor in actors:
-            if actor.error:
-                raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries, {
+    rollouts, episodes = zip(*run.wait_for(futures))
+    waits = {
         "time/learner_wait": time.perf_counter() - began,
-        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+        "time/actor_wait": np.mean([actor.waited for actor in actors]),
     }
+    return rollouts, sum(episodes, []), waits
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -717,15 +526,17 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.scale_by_adam(b1=0.5 if args.cross_q else 0.9)
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: Network, obs: utils.Obs, key: Array) -> LearnerState:
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
+    network = build_network(args, spaces)
+    obs = spaces.blank_obs
     torso_key, head_key, critics_key = jax.random.split(key, 3)
-    features, torso = network.torso.init_with_output(torso_key, prepare(obs, None))
+    features, torso = network.torso.init_with_output(torso_key, utils.channels_last(obs))
     dist, head = network.head.init_with_output(head_key, features, obs.mask)
     critics = network.critics.init(critics_key, features, dist.candidates(0.0).action)
     log_alpha = jnp.log(args.alpha)
     return LearnerState(
-        policy=Policy(torso, head, no_moments(obs.vector.shape[1:]) if args.norm_obs else None),
+        policy=Policy(torso, head, utils.no_obs_moments(obs) if args.norm_obs else None),
         critics=critics,
         targets=(torso, critics),
         log_alpha=log_alpha,
@@ -800,7 +611,9 @@ def update(
     """One step on a batch, of which each device has a share. Both gradients are at the same parameters."""
     torso, head, moments = state.policy
     adam = make_optimizer(args)
-    batch = batch._replace(obs=prepare(batch.obs, moments), next_obs=prepare(batch.next_obs, moments))
+    batch = batch._replace(
+        obs=utils.prepare(batch.obs, moments), next_obs=utils.prepare(batch.next_obs, moments)
+    )
 
     grads, (features, batch_stats, metrics) = q_gradient(args, network, state, batch)
     state = state._replace(critics=state.critics | batch_stats)
@@ -827,14 +640,13 @@ def learn(
     """One cycle's updates. `batches` is [groups, policy_frequency, N, ...]; a policy step ends a group."""
     anneal = 1 - progress if args.anneal_lr else 1
     if state.policy.obs_moments is not None:
-        sampled = batches.obs.vector.reshape(-1, batches.obs.vector.shape[-1])
-        moments = merge_obs_moments(args, state.policy.obs_moments, sampled)
+        moments = utils.update_obs_moments(state.policy.obs_moments, utils.merge_axes(batches.obs))
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
 
     def update_group(state: LearnerState, group: Batch) -> tuple[LearnerState, Metrics]:
         critics_only = functools.partial(update, args, network, anneal, False)
-        state, _ = lax.scan(critics_only, state, jax.tree.map(lambda x: x[:-1], group))
-        return update(args, network, anneal, True, state, jax.tree.map(lambda x: x[-1], group))
+        state, _ = lax.scan(critics_only, state, utils.take(group, np.s_[:-1]))
+        return update(args, network, anneal, True, state, utils.take(group, -1))
 
     state, metrics = lax.scan(update_group, state, batches)
     trained = state.policy.torso, state.policy.head, state.critics["params"]
@@ -903,7 +715,7 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
     mesh = learner_mesh(args)
     state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
-    requested = run.step  # the actors have been asked for the steps up to this one
+    under_way: deque = deque()  # for each rollout, a future from each actor
     while True:
         if run.evaluation_due:
             policy = local_copy(state.policy, actors[0].device)
@@ -912,19 +724,18 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
             return
 
         # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
-        while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
-            requested += cycle_steps
-            for actor in actors:
-                actor.send(state.policy)
-        deliveries, waits = receive(actors, run)
+        cycles_left = (args.total_timesteps - run.step) / cycle_steps
+        while len(under_way) < min(1 + args.policy_lag, cycles_left):
+            futures = [
+                actor.submit(actor.collect, local_copy(state.policy, actor.device)) for actor in actors
+            ]
+            under_way.append(futures)
+        rollouts, episodes, waits = receive(actors, under_way.popleft(), run)
 
-        rollout = jax.tree.map(
-            lambda *x: np.concatenate(x, axis=1), *(delivery.rollout for delivery in deliveries)
-        )
+        rollout = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *rollouts)
         utils.require_finite(rollout, "the rollout", run.step + cycle_steps)  # as replay may be saved
         replay.add(rollout)
         state, metrics = learn_from_replay(args, network, mesh, state, replay, run.step)
-        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
         run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
@@ -943,21 +754,14 @@ def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
-        draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
+        draw_noise=noise_of(spaces),
         deterministic=deterministic,
     )
 
 
-def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
-    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
-
-
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = True) -> utils.SavedPolicy:
-    """A run's latest or best policy. It takes the mean action, as in evaluation, if `deterministic`."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = saved_policy(args, saved.spaces, saved)
-    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+    """Returns a run's latest or best policy. It takes the mean action if `deterministic`."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -965,15 +769,10 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = T
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
+    found: dict[str, object] = {"norm_obs": env.spaces.blank_obs.vector is not None}
     if not env.spaces.discrete and env.spaces.num_actions > 2:  # held actions trap a body of many joints
-        args = replace(args, hold_noise=args.hold_noise or 1)
-    found = {"norm_obs": env.spaces.blank_obs.vector is not None or "norm_obs" in env.normalisers}
+        found["hold_noise"] = 1
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
-
-
-def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
-    key = jax.random.PRNGKey(args.seed)
-    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
 def split_devices(args: Args, parts: int, has_image: bool) -> Args:
@@ -1005,6 +804,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     spaces = env.spaces
     utils.require(spaces.bounded, "tanh cannot span unbounded actions; bound them, or use sebulba_ppo.py.")
     utils.require(not spaces.pixels or args.preset != "fast", "--preset fast is for vectors; leave it out.")
+    cure = "CleanRL has no SAC for discrete actions on vectors; leave out --preset cleanrl."
+    utils.require(spaces.kind != "discrete" or args.preset != "cleanrl", cure)
     cure = "--preset strong and --cross-q are for vectors and continuous actions; leave them out."
     utils.require(spaces.kind == "continuous" or not (args.cross_q or args.preset == "strong"), cure)
     utils.require(
@@ -1030,7 +831,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
     sample_bytes = 2 * utils.bytes_of(env.spaces.blank_obs) + 40 * args.n_step  # its rewards are summed too
     size = updates * args.batch_size // args.num_processes * sample_bytes
     utils.require_memory("a cycle's batches", size, "--batch-size, --updates-per-step or --num-steps")
-    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    state = utils.state_shapes(init_state, args, env.spaces)
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
@@ -1039,7 +840,7 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args, env = utils.find_env(args, saved, ATARI, factored=False)
     args = with_defaults(args, env)
     if saved and args.evaluate:
-        policy = saved_policy(args, env.spaces, saved)
+        policy = utils.saved_policy(saved, init_state, args, env.spaces)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, deterministic=True))
 
     if not env.spaces.pixels:
@@ -1049,10 +850,10 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     replay = Replay(args, env)
     learned = "policy", "critics", "targets", "log_alpha"
     set_by = {"log_alpha": "alpha"} if args.autotune else {}
-    state = utils.warm_start(args, saved, first_state(args, env.spaces), *learned, set_by=set_by)
-    state = forget_counts(state)
+    state = init_state(utils.traced(args), env.spaces, jax.random.PRNGKey(args.seed))
+    state = utils.warm_start(args, saved, state, *learned, set_by=set_by)
     with utils.Run(
-        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay, forget_counts
+        args, __file__, state, env.spaces, on_evaluation, replay.arrays(), args.save_replay
     ) as run:
         if run.step and not run.finished and not replay.added[0]:
             run.say(f"no saved replay (--save-replay): refilling {args.learning_starts:,} steps first")

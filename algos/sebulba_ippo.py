@@ -24,7 +24,9 @@ import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -48,7 +50,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, devices and the run
     env_id: str = "Foraging-8x8-2p-1f-v3"  # of lbforaging or rware, module:Name-v0 or module:parallel_env
-    preset: Literal["textbook", "gpu"] = "textbook"  # gpu: defaults that are large enough to keep one busy
+    preset: Literal["default", "gpu"] = "default"  # gpu: defaults that are large enough to keep one busy
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -60,7 +62,7 @@ class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, d
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = AUTO  # clip the value's change by the same amount
+    clip_vloss: bool = False  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
@@ -69,14 +71,12 @@ class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, d
     norm_obs: bool = AUTO  # standardise vector observations by their running moments
     magnify_rare: bool = AUTO  # let --norm-obs magnify mostly-zero inputs, as in lbforaging and rware
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
-    norm_per_agent: bool = True  # each agent's normalisers follow its own steps, instead of the whole team's
     team_reward: bool = AUTO  # learn from the sum of all agents' rewards; by default in lbforaging and rware
     policy_per_agent: bool = False  # each has its own networks and optimiser, instead of sharing
     centralized_critic: bool = False  # MAPPO: the critic also sees the env's state(), or all observations
     hidden_sizes: tuple[utils.Size, ...] = (64, 64)  # of the policy and of the critic
     relu: bool = True  # in those, instead of tanh
-    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
-    noise_colour: Annotated[float, (0, 4)] = AUTO  # how far a few envs' noise is correlated in time
+    init_std: utils.Positive = AUTO  # the first deviation of a continuous action, whose bounds are -1 and 1
 
     num_actor_threads: utils.Count = AUTO  # per actor device; by default as many as the cores allow
     worker_processes: bool = True  # if there are several threads, each steps its envs in a process of its own
@@ -91,7 +91,6 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          16),
     "learning_rate":    (2.5e-4,    1e-3,       4e-4),
     "clip_coef":        (0.1,       0.2,        0.2),
-    "clip_vloss":       (False,     False,      False),
     "damp_outliers":    (True,      False,      False),
     "max_grad_norm":    (0.5,       5.0,        5.0),
     "ent_coef":         (0.01,      0.01,       0.0),
@@ -231,18 +230,11 @@ def build_network(args: Args, spaces: utils.TeamSpaces, training: bool = True) -
 # ---------------------------------------------------------------------------------------------- Maths
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
-
-
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -270,104 +262,15 @@ class Batch(NamedTuple):
     target: Array
 
 
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def merge_axes(tree: utils.Tree) -> utils.Tree:
-    """[B, N, ...] -> [B * N, ...]"""
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
-
-
-def is_present(obs: utils.Obs) -> Array:
-    """[B]: whether each row's agent is in its episode."""
-    return obs.mask.reshape(len(obs.mask), -1).any(axis=1)
+def is_present(obs: utils.Obs, axes: int = 1) -> Array:
+    """Returns whether each agent is in its episode, for observations with so many leading axes."""
+    return obs.mask.reshape(*obs.mask.shape[:axes], -1).any(-1)
 
 
 def present_mean(x: Array, obs: utils.Obs) -> Array:
-    """Over the rows whose agent is present. Its mean over the learner devices covers them all."""
+    """Averages over the rows whose agent is present. Its mean over the learner devices covers them all."""
     share = jnp.maximum(lax.pmean(is_present(obs).mean(), "learner"), 1e-9)
-    return jnp.where(is_present(obs), x.T, 0).mean(-1) / share
-
-
-def batch_moments(x: Array, obs: utils.Obs) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(present_mean(x, obs), "learner")
-    var = lax.pmean(present_mean((x - mean) ** 2, obs), "learner")
-    return Moments(mean, var, lax.psum(jnp.float32(is_present(obs).sum()), "learner"), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array, obs: utils.Obs) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x, obs)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0, obs).mean)
-    return update_moments(moments, new)
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def normalised_part(obs: utils.Obs) -> Array:
-    """What --norm-obs keeps the moments of."""
-    return obs.image if obs.vector is None else obs.vector
-
-
-def channels_last(obs: utils.Obs) -> utils.Obs:
-    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
-    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-
-
-def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Standardises the vector, or else an image whose channels are last, if there are moments."""
-    if moments is None:
-        return obs
-    if obs.vector is not None:
-        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
-    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
-    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
-
-
-def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Returns what the network sees."""
-    return normalised(channels_last(obs), moments)
+    return jnp.where(is_present(obs), x, 0).mean() / share
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -417,15 +320,15 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`fast_act` takes these from the columns of one array, in this order. So even an index is a float."""
+    """`bind_and_fetch` brings these to the host in one array, so even an index is a float."""
 
     value: Array
     log_prob: Array
     action: Array
 
 
-def take(tree: utils.Tree, index: object) -> utils.Tree:
-    return jax.tree.map(lambda x: x[index], tree)
+def noise_of(spaces: utils.TeamSpaces) -> utils.Noise:
+    return utils.Noise("gumbel" if spaces.discrete else "normal", (len(spaces.agents), spaces.num_actions))
 
 
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
@@ -436,57 +339,19 @@ def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> A
         action = dist.sample(noise)
         return Acted(value, dist.log_prob(action), action)
 
-    obs = prepare(obs, policy.obs_moments)
+    obs = utils.prepare(obs, policy.obs_moments)
     if network.policy_per_agent:  # not by vmap, whose convolutions convert wrongly to ONNX
         agents = range(noise.shape[1])
-        each = [act_in_rows(take(policy.params, n), *take((obs, noise), np.s_[:, n])) for n in agents]
+        each = [
+            act_in_rows(utils.take(policy.params, n), *utils.take((obs, noise), np.s_[:, n])) for n in agents
+        ]
         return jax.tree.map(lambda *x: jnp.stack(x, axis=1), *each)
-    acted = act_in_rows(policy.params, merge_axes(obs), merge_axes(noise))
+    acted = act_in_rows(policy.params, utils.merge_axes(obs), utils.merge_axes(noise))
     return jax.tree.map(lambda x: x.reshape(*noise.shape[:2], *x.shape[1:]), acted)
 
 
-def act_in_columns(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
-    return jnp.dstack(act(network, policy, obs, noise))
-
-
-def fast_act(network: ActorCritic, policy: Policy) -> Callable[[utils.Obs, Array], Acted]:
-    """`act`, compiled for one policy. It fetches one array, not three: each costs as much as the maths."""
-    compiled = utils.bind(act_in_columns, network, policy)
-
-    def call(obs: utils.Obs, noise: Array) -> Acted:
-        columns = np.asarray(compiled(obs, noise))
-        return Acted(value=columns[..., 0], log_prob=columns[..., 1], action=columns[..., 2:])
-
-    return call
-
-
-def draw_noise(spaces: utils.TeamSpaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
-    """[steps, envs, N, A]. Each env has its own stream, so the layout of threads cannot change an action."""
-    draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
-    return np.stack(
-        [draw(size=(steps, len(spaces.agents), spaces.num_actions)) for draw in draws],
-        axis=1,
-        dtype=np.float32,
-    )
-
-
-def coloured(noise: Array, colour: Array) -> Array:
-    """White normal noise [T, ...] -> the same with a spectrum of 1 / f^colour, which keeps its direction.
-
-    Each step's is still standard normal (Hollenstein et al. 2024, arxiv.org/abs/2312.11091).
-    """
-    frequency = np.maximum(abs(np.fft.fftfreq(len(noise))), 1 / len(noise))
-    power = frequency**-colour
-    return np.fft.ifft(np.fft.fft(noise.T) * np.sqrt(power / power.mean(-1, keepdims=True))).real.T
-
-
-def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
-    """A list of T steps as one, [T, ...]. What is on a device stays there."""
-    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
-
-
 def local_copy(policy: Policy, device: jax.Device) -> Policy:
-    """From the learner, where each device has all of it, to one device."""
+    """Copies a policy from the learner to one device. JAX can fail if several threads do that at once."""
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
@@ -511,59 +376,51 @@ def as_one_team(rollout: Rollout) -> Rollout:
     )
 
 
-class Delivery(NamedTuple):
-    rollout: Rollout
-    obs_moments: Moments | None  # that it was collected under
-    episodes: list[utils.Episode]  # that ended in it
-    waited: float  # seconds, for the policy
-
-
 class Actor(threading.Thread):
-    """Turns each policy that it is sent into one rollout in its own envs."""
+    """Steps its own envs in its own thread, one rollout at a time."""
 
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
         """`indices` are those of its envs among all, and `first_step` is where this launch began."""
-        super().__init__(daemon=True)  # an env that hangs must not keep the process alive
+        super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
-        self.env = env
+        self.spaces = env.spaces
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
-        self.colours = args.noise_colour * np.linspace(0, 1, args.num_envs)[indices, None] ** 4
-        self.carried_return = 0.0  # from one step to the next, for `Rollout.return_so_far`
-        self.policies = queue.SimpleQueue[Policy | None]()
-        self.deliveries = queue.SimpleQueue[Delivery]()
+        self.carried_return = 0.0  # from one rollout to the next, for `Rollout.return_so_far`
+        self.jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self.waited = 0.0  # seconds, for its latest job
         self.stopping = False
-        self.error: BaseException | None = None
+        self.opened = contextlib.ExitStack()
+        seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.envs = self.submit(self.opened.enter_context, env.for_training(seeds))
 
-    def send(self, policy: Policy) -> None:
-        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(local_copy(policy, self.device))
+    def submit(self, work: Callable, argument: object) -> Future:
+        """Has the thread call `work(argument)` after its earlier jobs."""
+        future: Future = Future()
+        self.jobs.put((future, work, argument))
+        return future
 
     def run(self) -> None:
-        try:
-            with self.env.for_training(self.seeds) as envs:
+        with self.opened:
+            idle_since = time.perf_counter()
+            for future, work, argument in iter(self.jobs.get, None):
+                self.waited = time.perf_counter() - idle_since
+                try:
+                    future.set_result(work(argument))
+                except BaseException as error:
+                    future.set_exception(error)
                 idle_since = time.perf_counter()
-                while (policy := self.policies.get()) is not None:
-                    waited = time.perf_counter() - idle_since
-                    rollout = self.collect(envs, policy)
-                    moments = jax.device_get(policy.obs_moments)
-                    self.deliveries.put(Delivery(rollout, moments, envs.episodes.take(), waited))
-                    idle_since = time.perf_counter()
-        except BaseException as error:
-            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
-        act_now = fast_act(self.network, policy)
+    def collect(self, policy: Policy) -> tuple[Rollout, list[utils.Episode]]:
+        """Returns one rollout, and the episodes that ended in it."""
+        envs = self.envs.result()
+        act_now = utils.bind_and_fetch(act, self.network, policy, Acted)
         rows = []
         final_obs = []
-        noises = draw_noise(self.env.spaces, self.args.num_steps, self.rngs)
-        if not self.env.spaces.discrete:
-            noises = coloured(noises, self.colours).astype(np.float32)
-        for noise in noises:
+        for noise in noise_of(self.spaces).for_steps(self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
             obs = envs.obs
@@ -585,7 +442,7 @@ class Actor(threading.Thread):
                     return_so_far=None,
                 )
             )
-        rollout = stack(rows)
+        rollout = utils.stack(rows)
 
         # What an action led to is the next step's observation, unless a time limit reset the env.
         # Only values are needed here, so any noise will do.
@@ -595,14 +452,11 @@ class Actor(threading.Thread):
         rollout = rollout._replace(next_value=next_value)
         if self.args.team_reward:
             rollout = as_one_team(rollout)
-        return rollout._replace(return_so_far=self.returns_so_far(rollout))
-
-    def returns_so_far(self, rollout: Rollout) -> np.ndarray:
-        returns = rollout.reward.copy()
-        for t, decay in enumerate(np.where(rollout.terminated | rollout.truncated, 0, self.args.gamma)):
-            returns[t] += self.carried_return
-            self.carried_return = decay * returns[t]
-        return returns
+        ended = rollout.terminated | rollout.truncated
+        self.carried_return, so_far = utils.returns_so_far(
+            self.carried_return, rollout.reward, ended, self.args.gamma
+        )
+        return rollout._replace(return_so_far=so_far), envs.episodes.take()
 
 
 @contextlib.contextmanager
@@ -618,27 +472,21 @@ def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[li
     finally:
         for actor in actors:
             actor.stopping = True
-            actor.policies.put(None)
+            actor.jobs.put(None)
         deadline = time.monotonic() + 3
         for actor in actors:
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
-    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+def receive(actors: list[Actor], futures: list[Future], run: utils.Run) -> tuple[tuple, list, Metrics]:
+    """Returns each actor's rollout, all their episodes, and how long each side waited."""
     began = time.perf_counter()
-    deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors):
-        with contextlib.suppress(queue.Empty):
-            deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
-        run.raise_if_stopped()
-        for actor in actors:
-            if actor.error:
-                raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries, {
+    rollouts, episodes = zip(*run.wait_for(futures))
+    waits = {
         "time/learner_wait": time.perf_counter() - began,
-        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+        "time/actor_wait": np.mean([actor.waited for actor in actors]),
     }
+    return rollouts, sum(episodes, []), waits
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -647,8 +495,8 @@ def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metric
 class LearnerState(NamedTuple):
     policy: Policy
     opt_state: optax.OptState
-    advantage_moments: Moments
-    return_moments: Moments | None
+    advantage_moments: utils.Moments
+    return_moments: utils.Moments | None
     key: Array
 
 
@@ -658,29 +506,30 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
-    network_key, key = jax.random.split(key)
-    obs = merge_axes(obs)
-    params = network.init(network_key, prepare(obs, None))
-    if not network.discrete:
-        params["params"]["log_std"] += jnp.log(args.init_std)
-    policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
-    return_moments = no_moments(()) if args.norm_reward else None
-    return LearnerState(policy, make_optimizer(args).init(params), no_moments(()), return_moments, key)
-
-
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_team(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
     """Each agent has its own normalisers, [N, ...], and with --policy-per-agent its own of everything."""
-    init = functools.partial(init_state, args, network, obs)
-    agents = obs.mask.shape[1]
-    if network.policy_per_agent:  # not by vmap: batched QR factorisations can deadlock a CPU's threads
-        return lax.map(init, jax.random.split(key, agents))
-    state = init(key)
-    moments = state.policy.obs_moments, state.return_moments
-    obs_moments, return_moments = jax.tree.map(lambda x: jnp.stack([x] * agents), moments)
-    return state._replace(policy=Policy(state.policy.params, obs_moments), return_moments=return_moments)
+    network = build_network(args, spaces)
+    obs = utils.channels_last(utils.merge_axes(spaces.blank_obs))
+    agents = len(spaces.agents)
+
+    def init_networks(key: Array) -> LearnerState:
+        network_key, key = jax.random.split(key)
+        params = network.init(network_key, obs)
+        if not spaces.discrete:
+            params["params"]["log_std"] += jnp.log(args.init_std)
+        return LearnerState(
+            Policy(params, None), make_optimizer(args).init(params), utils.no_moments(), None, key
+        )
+
+    # Not by vmap: batched QR factorisations can deadlock a CPU's threads.
+    state = (
+        lax.map(init_networks, jax.random.split(key, agents)) if args.policy_per_agent else init_networks(key)
+    )
+    policy = Policy(state.policy.params, utils.no_obs_moments(spaces.blank_obs) if args.norm_obs else None)
+    return state._replace(
+        policy=policy, return_moments=utils.no_moments((agents,)) if args.norm_reward else None
+    )
 
 
 def flatten(x: Array) -> Array:
@@ -711,8 +560,8 @@ def update(
 ) -> tuple[LearnerState, Metrics]:
     """One gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
-        moments = batch_moments(batch.advantage, batch.obs)
-        batch = batch._replace(advantage=standardise(batch.advantage, moments))
+        moments = utils.batch_moments(batch.advantage, is_present(batch.obs))
+        batch = batch._replace(advantage=utils.standardise(batch.advantage, moments))
 
     def loss(params: optax.Params) -> tuple[Array, Metrics]:
         dist, value = network.apply(params, batch.obs)
@@ -727,44 +576,42 @@ def update(
     return updated, metrics
 
 
-def rollout_moments(x: Array, rollout: Rollout) -> Moments:
-    """Of an array [T, B, N, ...], over the agents that were in their episodes."""
-    return batch_moments(*merge_axes(merge_axes((x, rollout.obs))))
+def rollout_moments(x: Array, rollout: Rollout) -> utils.Moments:
+    """Returns the moments of an array [T, B, N], over the agents that were in their episodes."""
+    return utils.batch_moments(x.ravel(), is_present(rollout.obs, axes=3).ravel())
 
 
 def update_normalisers(
     args: Args, network: ActorCritic, state: LearnerState, rollout: Rollout
 ) -> LearnerState:
-    """Each agent's, from its own steps."""
-    obs, returns = merge_axes((rollout.obs, rollout.return_so_far))  # [T * B, N, ...]
-    if not args.norm_per_agent:
-        obs, returns = jax.tree.map(lambda x: merge_axes(x)[:, None].repeat(x.shape[1], 1), (obs, returns))
+    """Updates each agent's from its own steps."""
+    present = is_present(rollout.obs, axes=3)
     if (old := state.policy.obs_moments) is not None:
-        new = jax.vmap(functools.partial(merge_obs_moments, args), (0, 1, 1))(old, obs.vector, obs)
+        new = utils.update_obs_moments(old, rollout.obs, present, args.magnify_rare)
         ids = np.s_[:, network.own_size - len(old.mean) : network.own_size]  # constants, so left as they are
         moments = jax.tree.map(lambda old, new: new.at[ids].set(old[ids]), old, new)
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
-        new = jax.vmap(batch_moments, 1)(returns, obs)
-        state = state._replace(return_moments=update_moments(state.return_moments, new))
+        new = utils.batch_moments(*utils.merge_axes((rollout.return_so_far, present)))
+        state = state._replace(return_moments=utils.update_moments(state.return_moments, new))
     return state
 
 
-def scale_rewards(args: Args, reward: Array, returns: Moments) -> Array:
-    if args.damp_outliers:
-        return jnp.clip(reward * lax.rsqrt(returns.var + 1e-8), -10, 10)
-    least = (returns.mean / 10) ** 2  # or returns that hardly vary would be scaled out of the critic's reach
-    return reward * lax.rsqrt(jnp.maximum(returns.var, least) + 1e-8)
+def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
+    reward = reward * lax.rsqrt(returns.var + 1e-8)
+    return jnp.clip(reward, -10, 10) if args.damp_outliers else reward
 
 
-def scale_advantages(state: LearnerState, advantage: Array, own: Moments) -> tuple[LearnerState, Array]:
+def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
     """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
     earlier = state.advantage_moments
-    moments = merge_moments(earlier._replace(total=0.97 * earlier.total), own)
-    return state._replace(advantage_moments=moments), standardise(advantage, moments._replace(mean=own.mean))
+    moments = utils.merge_moments(earlier._replace(total=0.97 * earlier.total), own)
+    return state._replace(advantage_moments=moments), utils.standardise(
+        advantage, moments._replace(mean=own.mean)
+    )
 
 
 def learn_from_rollout(
@@ -772,7 +619,7 @@ def learn_from_rollout(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """One cycle's updates, on one device's envs.
@@ -784,19 +631,20 @@ def learn_from_rollout(
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     target = advantage + rollout.value
-    unexplained = rollout_moments(advantage, rollout).var / (rollout_moments(target, rollout).var + 1e-8)
+    own_moments = rollout_moments(advantage, rollout)
+    unexplained = own_moments.var / (rollout_moments(target, rollout).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
-        state, advantage = scale_advantages(state, advantage, rollout_moments(advantage, rollout))
+        state, advantage = scale_advantages(state, advantage, own_moments)
     steps = Batch(
-        channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
+        utils.channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
     )
     steps = jax.tree.map(flatten, steps)
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        batch = jax.tree.map(lambda x: x[rows], steps)
-        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
-        return update(args, network, state, merge_axes(batch), learning_rate)
+        batch = utils.take(steps, rows)
+        batch = batch._replace(obs=utils.normalised(batch.obs, actor_moments))  # so far, images were uint8
+        return update(args, network, state, utils.merge_axes(batch), learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
     minibatches = shuffle(shuffle_key, args, args.num_envs * args.num_steps)
@@ -813,7 +661,7 @@ def learn_as_agents(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """`learn_from_rollout` for all agents together, or for each as a team of one."""
@@ -837,7 +685,7 @@ def learn_on_mesh(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
     """`learn_as_agents` on every learner device, each with its share of the rollout's envs."""
@@ -847,7 +695,7 @@ def learn_on_mesh(
     return learn(args, network, state, rollout, actor_moments, progress)
 
 
-def join_rollouts(rollouts: list[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
+def join_rollouts(rollouts: Sequence[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
     """The actors' rollouts as one, shared out over the learner devices of all processes."""
     if len(actors) == 1 and [actors[0].device] == list(mesh.devices):
         return rollouts[0]  # which is whole, and in its place
@@ -861,7 +709,7 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -
     mesh = learner_mesh(args)
     state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
-    requested = run.step  # the actors have been asked for the steps up to this one
+    under_way: deque = deque()  # for each rollout, the policy that collects it and a future from each actor
     while True:
         if run.evaluation_due:
             policy = local_copy(state.policy, actors[0].device)
@@ -870,19 +718,20 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -
             return
 
         # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
-        while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
-            requested += cycle_steps
-            for actor in actors:
-                actor.send(state.policy)
-        deliveries, waits = receive(actors, run)
+        cycles_left = (args.total_timesteps - run.step) / cycle_steps
+        while len(under_way) < min(1 + args.policy_lag, cycles_left):
+            futures = [
+                actor.submit(actor.collect, local_copy(state.policy, actor.device)) for actor in actors
+            ]
+            under_way.append((state.policy, futures))
+        acting_policy, futures = under_way.popleft()
+        rollouts, episodes, waits = receive(actors, futures, run)
 
-        rollout = join_rollouts([delivery.rollout for delivery in deliveries], actors, mesh)
-        actor_moments = deliveries[0].obs_moments
+        rollout = join_rollouts(rollouts, actors, mesh)
         progress = run.step / args.total_timesteps
         state, metrics = learn_on_mesh(
-            mesh, utils.traced(args), network, state, rollout, actor_moments, progress
+            mesh, utils.traced(args), network, state, rollout, acting_policy.obs_moments, progress
         )
-        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
         run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
@@ -901,23 +750,14 @@ def player(args: Args, spaces: utils.TeamSpaces, policy: Policy, deterministic: 
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
-        draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
+        draw_noise=noise_of(spaces),
         deterministic=deterministic,
     )
 
 
-def saved_policy(args: Args, spaces: utils.TeamSpaces, saved: utils.Checkpoint) -> Policy:
-    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
-
-
-def load_policy(
-    run_dir: str | Path, best: bool = False, deterministic: bool = False
-) -> utils.SavedTeamPolicy:
-    """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = saved_policy(args, saved.spaces, saved)
-    return utils.SavedTeamPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> utils.SavedPolicy:
+    """Returns a run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -931,17 +771,12 @@ def with_defaults(args: Args, env: utils.HostEnv) -> Args:
         "team_reward": known,
         "magnify_rare": known,
     }
-    found["noise_colour"] = 2.0 if env.spaces.num_actions <= 2 else 0.0  # with more joints it hinders
+    found["init_std"] = min(1, math.sqrt(2 / env.spaces.num_actions))  # with many joints, less does better
     if env.time_limit:  # a longer horizon would rest on values beyond it, which no step ever checks
         found["gamma"] = min(0.99, round(1 - 1 / env.time_limit, 2))
     if args.zero_sum:  # with less, self-play circles or collapses (Rudolph et al. 2025)
         found["ent_coef"] = 0.15
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
-
-
-def first_state(args: Args, spaces: utils.TeamSpaces) -> LearnerState:
-    key = jax.random.PRNGKey(args.seed)
-    return init_team(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
 def threads_for(args: Args) -> int:
@@ -994,7 +829,7 @@ def check(args: Args, env: utils.HostEnv) -> None:
     shuffle_bytes = 16 * args.update_epochs
     size = steps * (obs_bytes + noise_bytes + shuffle_bytes)
     utils.require_memory("a rollout", size, "--num-envs, --num-steps or --update-epochs")
-    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    state = utils.state_shapes(init_state, args, env.spaces)
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
@@ -1009,16 +844,15 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args = replace(args, num_actor_threads=threads or threads_for(args))
     env = utils.with_opponents(args, env, load_policy)
     if saved and args.evaluate:
-        policy = saved_policy(args, env.spaces, saved)
+        policy = utils.saved_policy(saved, init_state, args, env.spaces)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
     if args.num_actor_threads * len(args.actor_device_ids) == 1:
         env = replace(env, worker=None)
     check(args, env)
-    state = first_state(args, env.spaces)
+    state = init_state(utils.traced(args), env.spaces, jax.random.PRNGKey(args.seed))
     state = utils.warm_start(args, saved, state, "policy", "return_moments", set_by={"log_std": "init_std"})
-    state = forget_counts(state)
-    with utils.Run(args, __file__, state, env.spaces, on_evaluation, for_new_env=forget_counts) as run:
+    with utils.Run(args, __file__, state, env.spaces, on_evaluation) as run:
         with start_actors(args, env, run.step) as actors:
             train(args, env, actors, run)
     return run.result()

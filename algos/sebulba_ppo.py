@@ -20,7 +20,9 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -44,7 +46,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
-    preset: Literal["textbook", "fast", "gpu"] = "textbook"  # fast: learns images sooner; gpu: big batches
+    preset: Literal["default", "fast", "cleanrl", "gpu"] = "default"  # fast: a short budget for images
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -53,35 +55,33 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: utils.Fraction = 0.99  # discount
-    gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
+    gae_lambda: utils.Fraction = AUTO  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = AUTO  # clip the value's change by the same amount
+    clip_vloss: bool = False  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
     norm_adv: bool = True  # centre each rollout's advantages, and divide them by their running deviation
     damp_outliers: bool = AUTO  # as CleanRL: standardise advantages per minibatch, and clip scaled rewards
-    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; on for vectors
-    magnify_rare: bool = AUTO  # let --norm-obs magnify mostly-zero inputs; by default only pixels
+    norm_obs: bool = True  # standardise the observation's vector, or else its pixels
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Size, ...] = (64, 64)  # of the torso on vectors
     relu: bool = False  # in that torso, instead of tanh
-    init_std: utils.Positive = 0.5  # the first deviation of a continuous action, whose bounds are -1 and 1
-    noise_colour: Annotated[float, (0, 4)] = AUTO  # how far a few envs' noise is correlated in time
+    init_std: utils.Positive = AUTO  # the first deviation of a continuous action, whose bounds are -1 and 1
 
 
 DEFAULTS = {  # "mixed" is an image beside a vector
     "kind":             ("pixels",   "mixed",    "discrete", "continuous"),
     "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (8,          8,          16,         16),
-    "num_steps":        (128,        128,        64,         128),
-    "update_epochs":    (4,          4,          4,          10),
+    "num_envs":         (32,         8,          16,         16),
+    "num_steps":        (32,         128,        64,         128),
+    "update_epochs":    (2,          4,          4,          10),
     "num_minibatches":  (4,          4,          4,          16),
-    "learning_rate":    (2.5e-4,     1e-3,       2e-3,       4e-4),
-    "clip_coef":        (0.1,        0.2,        0.2,        0.2),
-    "clip_vloss":       (True,       False,      False,      False),
+    "learning_rate":    (8e-4,       1e-3,       2e-3,       4e-4),
+    "clip_coef":        (0.2,        0.2,        0.2,        0.2),
+    "gae_lambda":       (0.8,        0.95,       0.95,       0.95),
     "damp_outliers":    (True,       False,      False,      False),
     "max_grad_norm":    (0.5,        5.0,        5.0,        5.0),
     "ent_coef":         (0.01,       0.01,       0.01,       0.0),
@@ -92,14 +92,30 @@ DEFAULTS = {  # "mixed" is an image beside a vector
     "eval_every":       (1_000_000,  1_000_000,  125_000,    200_000),
 }  # fmt: skip
 PRESETS = {  # what each changes of the defaults
-    "fast": dict(
-        total_timesteps=1_500_000,
-        num_envs=32,
-        num_steps=32,
-        update_epochs=2,
-        learning_rate=8e-4,
-        clip_coef=0.2,
+    "fast": dict(total_timesteps=3_000_000),
+    "cleanrl": dict(  # the settings of its ppo.py
+        num_envs=4,
+        num_steps=128,
+        update_epochs=4,
+        num_minibatches=4,
+        learning_rate=2.5e-4,
+        gae_lambda=0.95,
+        clip_vloss=True,
+        max_grad_norm=0.5,
+        damp_outliers=True,
+        norm_obs=False,
+        norm_reward=False,
+    ),
+    "cleanrl pixels": dict(num_envs=8, clip_coef=0.1),  # on top of those, as in its ppo_atari.py
+    "cleanrl continuous": dict(  # as in its ppo_continuous_action.py
+        num_envs=1,
+        num_steps=2048,
+        update_epochs=10,
+        num_minibatches=32,
+        learning_rate=3e-4,
         norm_obs=True,
+        norm_reward=True,
+        init_std=1.0,
     ),
     "gpu": dict(
         total_timesteps=10_000_000,
@@ -111,10 +127,9 @@ PRESETS = {  # what each changes of the defaults
         checkpoint_every=1_000_000,
         eval_every=2_000_000,
     ),
-    "gpu pixels": dict(total_timesteps=50_000_000, num_minibatches=4),  # on top of "gpu", for images
+    "gpu pixels": dict(total_timesteps=50_000_000, num_minibatches=4, learning_rate=2.5e-4, clip_coef=0.1),
 }
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins
-FAST_ATARI = ATARI | {"img_height": 52, "img_width": 52}  # the CNN then has under a third of the work
 
 
 # ------------------------------------------------------------------------------------------- Networks
@@ -222,18 +237,11 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ac
 # ---------------------------------------------------------------------------------------------- Maths
 
 
-class Moments(NamedTuple):
-    mean: Array
-    var: Array
-    total: Array  # how many samples they are of
-    active: Array  # the share of those that count for the scale: all, or those that are not zero
-
-
 class Policy(NamedTuple):
     """All that acting needs."""
 
     params: optax.Params
-    obs_moments: Moments | None
+    obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
@@ -259,90 +267,6 @@ class Batch(NamedTuple):
     value: Array
     advantage: Array
     target: Array
-
-
-def no_moments(shape: tuple[int, ...]) -> Moments:
-    return Moments(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape))
-
-
-def batch_moments(x: Array) -> Moments:
-    """Over the first axis, and over all learner devices."""
-    mean = lax.pmean(x.mean(0), "learner")
-    var = lax.pmean(((x - mean) ** 2).mean(0), "learner")
-    return Moments(mean, var, jnp.float32(len(x) * lax.axis_size("learner")), active=1.0)
-
-
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of both sets of samples together (Chan et al. 1979)."""
-    share = b.total / jnp.maximum(a.total + b.total, 1)
-    shift = b.mean - a.mean
-    var = (1 - share) * a.var + share * b.var + share * (1 - share) * shift**2
-    active = (1 - share) * a.active + share * b.active
-    return Moments(a.mean + share * shift, var, a.total + b.total, active)
-
-
-def update_moments(old: Moments, new: Moments) -> Moments:
-    """Merges a batch's in. Moments that came from another task have no count, until a batch varies.
-
-    They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
-    """
-    inherited = (old.total == 0) & (old.var > 0)
-    fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)
-    old = old._replace(total=jnp.where(inherited & fits, 100 * new.total, old.total))
-    new = new._replace(total=jnp.where(inherited & (new.var == 0), 0, new.total))
-    return merge_moments(old, new)
-
-
-def forget_counts(state: utils.Tree) -> utils.Tree:
-    """Of all the moments in a state, for another task."""
-
-    def forget(x: utils.Tree) -> utils.Tree:
-        return x._replace(total=0 * x.total) if isinstance(x, Moments) else x
-
-    return jax.tree.map(forget, state, is_leaf=lambda x: isinstance(x, Moments))
-
-
-def merge_obs_moments(args: Args, moments: Moments, x: Array) -> Moments:
-    """With the moments of `x` merged in.
-
-    Dividing by its deviation would blow up an input that is mostly zero, as a contact force or a one-hot
-    code is. So its variance counts as if all samples were like those that are not zero.
-    """
-    new = batch_moments(x)
-    if not args.magnify_rare:
-        new = new._replace(active=batch_moments(x != 0).mean)
-    return update_moments(moments, new)
-
-
-def standardise(x: Array, moments: Moments) -> Array:
-    """An input that has never been active stays as it is."""
-    var = jnp.where(moments.active > 0, moments.var / moments.active, 1)
-    return (x - moments.mean) * lax.rsqrt(var + 1e-8)
-
-
-def normalised_part(obs: utils.Obs) -> Array:
-    """What --norm-obs keeps the moments of."""
-    return obs.image if obs.vector is None else obs.vector
-
-
-def channels_last(obs: utils.Obs) -> utils.Obs:
-    """An env gives an image as [C, H, W], and the network takes [H, W, C]."""
-    return obs if obs.image is None else obs._replace(image=jnp.moveaxis(obs.image, -3, -1))
-
-
-def normalised(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Standardises the vector, or else an image whose channels are last, if there are moments."""
-    if moments is None:
-        return obs
-    if obs.vector is not None:
-        return obs._replace(vector=jnp.clip(standardise(obs.vector, moments), -10, 10))
-    moments = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), moments)
-    return obs._replace(image=255 * jnp.clip(standardise(obs.image, moments), -10, 10))  # the network divides
-
-
-def prepare(obs: utils.Obs, moments: Moments | None) -> utils.Obs:
-    """Returns what the network sees."""
-    return normalised(channels_last(obs), moments)
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
@@ -391,113 +315,73 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`fast_act` takes these from the columns of one array, in this order. So even an index is a float."""
+    """`bind_and_fetch` brings these to the host in one array, so even an index is a float."""
 
     value: Array
     log_prob: Array
     action: Array
 
 
+def noise_of(spaces: utils.Spaces) -> utils.Noise:
+    return utils.Noise("gumbel" if spaces.discrete else "normal", (spaces.num_actions,))
+
+
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
-    dist, value = network.apply(policy.params, prepare(obs, policy.obs_moments))
+    dist, value = network.apply(policy.params, utils.prepare(obs, policy.obs_moments))
     action = dist.sample(noise)
     return Acted(value, dist.log_prob(action), action)
 
 
-def act_in_columns(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
-    return jnp.column_stack(act(network, policy, obs, noise))
-
-
-def fast_act(network: ActorCritic, policy: Policy) -> Callable[[utils.Obs, Array], Acted]:
-    """`act`, compiled for one policy. It fetches one array, not three: each costs as much as the maths."""
-    compiled = utils.bind(act_in_columns, network, policy)
-
-    def call(obs: utils.Obs, noise: Array) -> Acted:
-        columns = np.asarray(compiled(obs, noise))
-        return Acted(value=columns[:, 0], log_prob=columns[:, 1], action=columns[:, 2:])
-
-    return call
-
-
-def draw_noise(spaces: utils.Spaces, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
-    """[steps, envs, A]. Each env has its own stream, so the layout of threads cannot change an action."""
-    draws = [rng.gumbel if spaces.discrete else rng.normal for rng in rngs]
-    return np.stack([draw(size=(steps, spaces.num_actions)) for draw in draws], axis=1, dtype=np.float32)
-
-
-def coloured(noise: Array, colour: Array) -> Array:
-    """White normal noise [T, ...] -> the same with a spectrum of 1 / f^colour, which keeps its direction.
-
-    Each step's is still standard normal (Hollenstein et al. 2024, arxiv.org/abs/2312.11091).
-    """
-    frequency = np.maximum(abs(np.fft.fftfreq(len(noise))), 1 / len(noise))
-    power = frequency**-colour
-    return np.fft.ifft(np.fft.fft(noise.T) * np.sqrt(power / power.mean(-1, keepdims=True))).real.T
-
-
-def stack(rows: Sequence[utils.Tree]) -> utils.Tree:
-    """A list of T steps as one, [T, ...]. What is on a device stays there."""
-    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)
-
-
 def local_copy(policy: Policy, device: jax.Device) -> Policy:
-    """From the learner, where each device has all of it, to one device."""
+    """Copies a policy from the learner to one device. JAX can fail if several threads do that at once."""
     return jax.device_put(jax.tree.map(lambda x: x.addressable_data(0), policy), device)
 
 
-class Delivery(NamedTuple):
-    rollout: Rollout
-    obs_moments: Moments | None  # that it was collected under
-    episodes: list[utils.Episode]  # that ended in it
-    waited: float  # seconds, for the policy
-
-
 class Actor(threading.Thread):
-    """Turns each policy that it is sent into one rollout in its own envs."""
+    """Steps its own envs in its own thread, one rollout at a time."""
 
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
         """`indices` are those of its envs among all, and `first_step` is where this launch began."""
-        super().__init__(daemon=True)  # an env that hangs must not keep the process alive
+        super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
-        self.env = env
+        self.spaces = env.spaces
         self.device = device
         self.network = build_network(args, env.spaces)
-        self.seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
         self.rngs = [np.random.default_rng(utils.seed_for(args.seed, "act", i, first_step)) for i in indices]
-        self.colours = args.noise_colour * np.linspace(0, 1, args.num_envs)[indices, None] ** 4
-        self.carried_return = 0.0  # from one step to the next, for `Rollout.return_so_far`
-        self.policies = queue.SimpleQueue[Policy | None]()
-        self.deliveries = queue.SimpleQueue[Delivery]()
+        self.carried_return = 0.0  # from one rollout to the next, for `Rollout.return_so_far`
+        self.jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self.waited = 0.0  # seconds, for its latest job
         self.stopping = False
-        self.error: BaseException | None = None
+        self.opened = contextlib.ExitStack()
+        seeds = [utils.seed_for(args.seed, "train", i, first_step) for i in indices]
+        self.envs = self.submit(self.opened.enter_context, env.for_training(seeds))
 
-    def send(self, policy: Policy) -> None:
-        # Moved by the caller: JAX can fail when several threads move the same sharded array at once.
-        self.policies.put(local_copy(policy, self.device))
+    def submit(self, work: Callable, argument: object) -> Future:
+        """Has the thread call `work(argument)` after its earlier jobs."""
+        future: Future = Future()
+        self.jobs.put((future, work, argument))
+        return future
 
     def run(self) -> None:
-        try:
-            with self.env.for_training(self.seeds) as envs:
+        with self.opened:
+            idle_since = time.perf_counter()
+            for future, work, argument in iter(self.jobs.get, None):
+                self.waited = time.perf_counter() - idle_since
+                try:
+                    future.set_result(work(argument))
+                except BaseException as error:
+                    future.set_exception(error)
                 idle_since = time.perf_counter()
-                while (policy := self.policies.get()) is not None:
-                    waited = time.perf_counter() - idle_since
-                    rollout = self.collect(envs, policy)
-                    moments = jax.device_get(policy.obs_moments)
-                    self.deliveries.put(Delivery(rollout, moments, envs.episodes.take(), waited))
-                    idle_since = time.perf_counter()
-        except BaseException as error:
-            self.error = error  # for `receive` to raise
 
-    def collect(self, envs: utils.Envs, policy: Policy) -> Rollout:
-        act_now = fast_act(self.network, policy)
+    def collect(self, policy: Policy) -> tuple[Rollout, list[utils.Episode]]:
+        """Returns one rollout, and the episodes that ended in it."""
+        envs = self.envs.result()
+        act_now = utils.bind_and_fetch(act, self.network, policy, Acted)
         rows = []
         final_obs = []
-        noises = draw_noise(self.env.spaces, self.args.num_steps, self.rngs)
-        if not self.env.spaces.discrete:
-            noises = coloured(noises, self.colours).astype(np.float32)
-        for noise in noises:
+        for noise in noise_of(self.spaces).for_steps(self.args.num_steps, self.rngs):
             if self.stopping:
                 raise InterruptedError
             obs = envs.obs
@@ -519,21 +403,18 @@ class Actor(threading.Thread):
                     return_so_far=None,
                 )
             )
-        rollout = stack(rows)
+        rollout = utils.stack(rows)
 
         # What an action led to is the next step's observation, unless a time limit reset the env.
         # Only values are needed here, so any noise will do.
         next_value = np.concatenate([rollout.value[1:], act_now(envs.obs, noise).value[None]])
         for t in set(rollout.truncated.nonzero()[0]):
             next_value[t] = np.where(rollout.truncated[t], act_now(final_obs[t], noise).value, next_value[t])
-        return rollout._replace(next_value=next_value, return_so_far=self.returns_so_far(rollout))
-
-    def returns_so_far(self, rollout: Rollout) -> np.ndarray:
-        returns = rollout.reward.copy()
-        for t, decay in enumerate(np.where(rollout.terminated | rollout.truncated, 0, self.args.gamma)):
-            returns[t] += self.carried_return
-            self.carried_return = decay * returns[t]
-        return returns
+        ended = rollout.terminated | rollout.truncated
+        self.carried_return, so_far = utils.returns_so_far(
+            self.carried_return, rollout.reward, ended, self.args.gamma
+        )
+        return rollout._replace(next_value=next_value, return_so_far=so_far), envs.episodes.take()
 
 
 @contextlib.contextmanager
@@ -549,27 +430,21 @@ def start_actors(args: Args, env: utils.HostEnv, first_step: int) -> Iterator[li
     finally:
         for actor in actors:
             actor.stopping = True
-            actor.policies.put(None)
+            actor.jobs.put(None)
         deadline = time.monotonic() + 3
         for actor in actors:
             actor.join(max(0, deadline - time.monotonic()))
 
 
-def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metrics]:
-    """The next delivery of every actor, and how long each side waited. Raises what any actor raised."""
+def receive(actors: list[Actor], futures: list[Future], run: utils.Run) -> tuple[tuple, list, Metrics]:
+    """Returns each actor's rollout, all their episodes, and how long each side waited."""
     began = time.perf_counter()
-    deliveries: list[Delivery] = []
-    while len(deliveries) < len(actors):
-        with contextlib.suppress(queue.Empty):
-            deliveries.append(actors[len(deliveries)].deliveries.get(timeout=0.1))
-        run.raise_if_stopped()
-        for actor in actors:
-            if actor.error:
-                raise RuntimeError(f"an actor failed after step {run.step}") from actor.error
-    return deliveries, {
+    rollouts, episodes = zip(*run.wait_for(futures))
+    waits = {
         "time/learner_wait": time.perf_counter() - began,
-        "time/actor_wait": sum(delivery.waited for delivery in deliveries) / len(deliveries),
+        "time/actor_wait": np.mean([actor.waited for actor in actors]),
     }
+    return rollouts, sum(episodes, []), waits
 
 
 # -------------------------------------------------------------------------------------------- Learner
@@ -578,8 +453,8 @@ def receive(actors: list[Actor], run: utils.Run) -> tuple[list[Delivery], Metric
 class LearnerState(NamedTuple):
     policy: Policy
     opt_state: optax.OptState
-    advantage_moments: Moments
-    return_moments: Moments | None
+    advantage_moments: utils.Moments
+    return_moments: utils.Moments | None
     key: Array
 
 
@@ -589,15 +464,15 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="network")
-def init_state(args: Args, network: ActorCritic, obs: utils.Obs, key: Array) -> LearnerState:
+@functools.partial(utils.quick_jit, static_argnames="spaces")
+def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
-    params = network.init(network_key, prepare(obs, None))
-    if not network.discrete:
+    params = build_network(args, spaces).init(network_key, utils.channels_last(spaces.blank_obs))
+    if not spaces.discrete:
         params["params"]["log_std"] += jnp.log(args.init_std)
-    policy = Policy(params, no_moments(normalised_part(obs).shape[1:]) if args.norm_obs else None)
-    return_moments = no_moments(()) if args.norm_reward else None
-    return LearnerState(policy, make_optimizer(args).init(params), no_moments(()), return_moments, key)
+    policy = Policy(params, utils.no_obs_moments(spaces.blank_obs) if args.norm_obs else None)
+    return_moments = utils.no_moments() if args.norm_reward else None
+    return LearnerState(policy, make_optimizer(args).init(params), utils.no_moments(), return_moments, key)
 
 
 def flatten(x: Array) -> Array:
@@ -628,7 +503,9 @@ def update(
 ) -> tuple[LearnerState, Metrics]:
     """One gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
-        batch = batch._replace(advantage=standardise(batch.advantage, batch_moments(batch.advantage)))
+        batch = batch._replace(
+            advantage=utils.standardise(batch.advantage, utils.batch_moments(batch.advantage))
+        )
 
     def loss(params: optax.Params) -> tuple[Array, Metrics]:
         dist, value = network.apply(params, batch.obs)
@@ -643,31 +520,31 @@ def update(
     return updated, metrics
 
 
-def update_normalisers(args: Args, state: LearnerState, rollout: Rollout) -> LearnerState:
+def update_normalisers(state: LearnerState, rollout: Rollout) -> LearnerState:
     if state.policy.obs_moments is not None:
-        moments = merge_obs_moments(args, state.policy.obs_moments, flatten(normalised_part(rollout.obs)))
+        moments = utils.update_obs_moments(state.policy.obs_moments, rollout.obs)
         state = state._replace(policy=state.policy._replace(obs_moments=moments))
     if state.return_moments is not None:
-        new = batch_moments(flatten(rollout.return_so_far))
-        state = state._replace(return_moments=update_moments(state.return_moments, new))
+        new = utils.batch_moments(rollout.return_so_far.ravel())
+        state = state._replace(return_moments=utils.update_moments(state.return_moments, new))
     return state
 
 
-def scale_rewards(args: Args, reward: Array, returns: Moments) -> Array:
-    if args.damp_outliers:
-        return jnp.clip(reward * lax.rsqrt(returns.var + 1e-8), -10, 10)
-    least = (returns.mean / 10) ** 2  # or returns that hardly vary would be scaled out of the critic's reach
-    return reward * lax.rsqrt(jnp.maximum(returns.var, least) + 1e-8)
+def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
+    reward = reward * lax.rsqrt(returns.var + 1e-8)
+    return jnp.clip(reward, -10, 10) if args.damp_outliers else reward
 
 
-def scale_advantages(state: LearnerState, advantage: Array, own: Moments) -> tuple[LearnerState, Array]:
+def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
     """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
     earlier = state.advantage_moments
-    moments = merge_moments(earlier._replace(total=0.97 * earlier.total), own)
-    return state._replace(advantage_moments=moments), standardise(advantage, moments._replace(mean=own.mean))
+    moments = utils.merge_moments(earlier._replace(total=0.97 * earlier.total), own)
+    return state._replace(advantage_moments=moments), utils.standardise(
+        advantage, moments._replace(mean=own.mean)
+    )
 
 
 def learn_from_rollout(
@@ -675,31 +552,32 @@ def learn_from_rollout(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
     """One cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
-    state = update_normalisers(args, state, rollout)
+    state = update_normalisers(state, rollout)
     if state.return_moments is not None:
         rollout = rollout._replace(reward=scale_rewards(args, rollout.reward, state.return_moments))
 
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     target = advantage + rollout.value
-    unexplained = batch_moments(flatten(advantage)).var / (batch_moments(flatten(target)).var + 1e-8)
+    own_moments = utils.batch_moments(advantage.ravel())
+    unexplained = own_moments.var / (utils.batch_moments(target.ravel()).var + 1e-8)
     if args.norm_adv and not args.damp_outliers:
-        state, advantage = scale_advantages(state, advantage, batch_moments(flatten(advantage)))
+        state, advantage = scale_advantages(state, advantage, own_moments)
     steps = Batch(
-        channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
+        utils.channels_last(rollout.obs), rollout.action, rollout.log_prob, rollout.value, advantage, target
     )
     steps = jax.tree.map(flatten, steps)
     learning_rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
     def update_on(state: LearnerState, rows: Array) -> tuple[LearnerState, Metrics]:
-        batch = jax.tree.map(lambda x: x[rows], steps)
-        batch = batch._replace(obs=normalised(batch.obs, actor_moments))  # only now, so images stay uint8
+        batch = utils.take(steps, rows)
+        batch = batch._replace(obs=utils.normalised(batch.obs, actor_moments))  # so far, images were uint8
         return update(args, network, state, batch, learning_rate)
 
     key, shuffle_key = jax.random.split(state.key)
@@ -722,7 +600,7 @@ def learn_on_mesh(
     network: ActorCritic,
     state: LearnerState,
     rollout: Rollout,
-    actor_moments: Moments | None,
+    actor_moments: utils.Moments | None,
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
     """`learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
@@ -732,7 +610,7 @@ def learn_on_mesh(
     return learn(args, network, state, rollout, actor_moments, progress)
 
 
-def join_rollouts(rollouts: list[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
+def join_rollouts(rollouts: Sequence[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
     """The actors' rollouts as one, shared out over the learner devices of all processes."""
     if len(actors) == 1 and [actors[0].device] == list(mesh.devices):
         return rollouts[0]  # which is whole, and in its place
@@ -746,7 +624,7 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -
     mesh = learner_mesh(args)
     state = jax.device_put(run.state, NamedSharding(mesh, P()))  # on a resume, the checkpoint's
     cycle_steps = args.num_envs * args.num_steps
-    requested = run.step  # the actors have been asked for the steps up to this one
+    under_way: deque = deque()  # for each rollout, the policy that collects it and a future from each actor
     while True:
         if run.evaluation_due:
             policy = local_copy(state.policy, actors[0].device)
@@ -755,19 +633,20 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -
             return
 
         # 1 + policy_lag rollouts are under way, so thread timing cannot change which policy acts.
-        while requested <= run.step + args.policy_lag * cycle_steps and requested < args.total_timesteps:
-            requested += cycle_steps
-            for actor in actors:
-                actor.send(state.policy)
-        deliveries, waits = receive(actors, run)
+        cycles_left = (args.total_timesteps - run.step) / cycle_steps
+        while len(under_way) < min(1 + args.policy_lag, cycles_left):
+            futures = [
+                actor.submit(actor.collect, local_copy(state.policy, actor.device)) for actor in actors
+            ]
+            under_way.append((state.policy, futures))
+        acting_policy, futures = under_way.popleft()
+        rollouts, episodes, waits = receive(actors, futures, run)
 
-        rollout = join_rollouts([delivery.rollout for delivery in deliveries], actors, mesh)
-        actor_moments = deliveries[0].obs_moments
+        rollout = join_rollouts(rollouts, actors, mesh)
         progress = run.step / args.total_timesteps
         state, metrics = learn_on_mesh(
-            mesh, utils.traced(args), network, state, rollout, actor_moments, progress
+            mesh, utils.traced(args), network, state, rollout, acting_policy.obs_moments, progress
         )
-        episodes = [episode for delivery in deliveries for episode in delivery.episodes]
         run.end_cycle(state, cycle_steps, metrics | waits, episodes)
 
 
@@ -786,21 +665,14 @@ def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool
     """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
-        draw_noise=lambda rngs: draw_noise(spaces, 1, rngs)[0],
+        draw_noise=noise_of(spaces),
         deterministic=deterministic,
     )
 
 
-def saved_policy(args: Args, spaces: utils.Spaces, saved: utils.Checkpoint) -> Policy:
-    return jax.device_put(saved.restore(jax.eval_shape(lambda: first_state(args, spaces)).policy, "policy/"))
-
-
 def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = False) -> utils.SavedPolicy:
-    """A run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
-    saved = utils.load_checkpoint(run_dir, __file__, best)
-    args = saved.args(Args)
-    policy = saved_policy(args, saved.spaces, saved)
-    return utils.SavedPolicy(saved.spaces, player(args, saved.spaces, policy, deterministic), args.seed)
+    """Returns a run's latest or best policy. It samples, as in evaluation, unless `deterministic`."""
+    return utils.load_policy(__file__, Args, init_state, player, run_dir, best, deterministic)
 
 
 # ----------------------------------------------------------------------------------------------- Main
@@ -808,17 +680,9 @@ def load_policy(run_dir: str | Path, best: bool = False, deterministic: bool = F
 
 def with_defaults(args: Args, env: utils.HostEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
-    has_vector = env.spaces.blank_obs.vector is not None
-    found: dict[str, object] = {"norm_obs": has_vector, "magnify_rare": not has_vector}
-    found |= dict.fromkeys(env.normalisers, True)  # ours take the place of the env's own
-    found["noise_colour"] = 2.0 if env.spaces.num_actions <= 2 else 0.0  # with more joints it hinders
-    kind = "mixed" if env.spaces.pixels and has_vector else env.spaces.kind
+    found = {"init_std": min(1, math.sqrt(2 / env.spaces.num_actions))}  # with many joints, less does better
+    kind = "mixed" if env.spaces.pixels and env.spaces.blank_obs.vector is not None else env.spaces.kind
     return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
-
-
-def first_state(args: Args, spaces: utils.Spaces) -> LearnerState:
-    key = jax.random.PRNGKey(args.seed)
-    return init_state(utils.traced(args), build_network(args, spaces), spaces.blank_obs, key)
 
 
 def split_devices(args: Args, parts: int, has_image: bool) -> Args:
@@ -863,16 +727,16 @@ def check(args: Args, env: utils.HostEnv) -> None:
     shuffle_bytes = 16 * args.update_epochs
     size = steps * (obs_bytes + noise_bytes + shuffle_bytes)
     utils.require_memory("a rollout", size, "--num-envs, --num-steps or --update-epochs")
-    state = jax.eval_shape(lambda: first_state(args, env.spaces))
+    state = utils.state_shapes(init_state, args, env.spaces)
     utils.require_memory("the network", utils.bytes_of(state), "--hidden-sizes")
 
 
 def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
     args, saved = utils.start(args, __file__)  # `saved` is a checkpoint to resume, evaluate or start from
-    args, env = utils.find_env(args, saved, FAST_ATARI if args.preset == "fast" else ATARI)
+    args, env = utils.find_env(args, saved, ATARI)
     args = with_defaults(args, env)
     if saved and args.evaluate:
-        policy = saved_policy(args, env.spaces, saved)
+        policy = utils.saved_policy(saved, init_state, args, env.spaces)
         return utils.evaluate_saved(args, saved, env, player(args, env.spaces, policy, args.deterministic))
 
     minibatch = args.num_envs * args.num_steps // args.num_minibatches
@@ -880,10 +744,9 @@ def main(args: Args, on_evaluation: utils.Hook = None) -> utils.Result:
         utils.fit_threads(minibatch, (env.spaces.blank_obs.vector.size, *args.hidden_sizes))
     args = split_devices(args, math.gcd(args.num_envs, minibatch), env.spaces.pixels)
     check(args, env)
-    state = first_state(args, env.spaces)
+    state = init_state(utils.traced(args), env.spaces, jax.random.PRNGKey(args.seed))
     state = utils.warm_start(args, saved, state, "policy", "return_moments", set_by={"log_std": "init_std"})
-    state = forget_counts(state)
-    with utils.Run(args, __file__, state, env.spaces, on_evaluation, for_new_env=forget_counts) as run:
+    with utils.Run(args, __file__, state, env.spaces, on_evaluation) as run:
         with start_actors(args, env, run.step) as actors:
             train(args, env, actors, run)
     return run.result()

@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -54,7 +55,8 @@ def module_of(script):
 
 def parsed(script, flags):
     module = module_of(script)
-    return utils.parse_flags(module.Args, shlex.split(flags), module.DEFAULTS, getattr(module, "PRESETS", {}))
+    tables = getattr(module, "DEFAULTS", {}), getattr(module, "PRESETS", {})
+    return utils.parse_flags(module.Args, shlex.split(flags), *tables)
 
 
 def call(script, flags):
@@ -77,18 +79,26 @@ def settled(script, flags=""):
 
 
 def rollouts(script, flags, count=1):
-    """The flags, the network, its first state, and the deliveries of one actor under that."""
+    """Returns the flags, the network, its first state, and one actor's (rollout, episodes) under that."""
     module = module_of(script)
     args, env = settled(
         script,
         f"{flags} --actor-device-ids 0 --learner-device-ids 0 --num-actor-threads 1 --no-worker-processes",
     )
-    state = module.first_state(args, env.spaces)
+    state = first_state(script, args, env.spaces)
     with module.start_actors(args, env, 0) as (actor,):
-        for _ in range(count):
-            actor.send(state.policy)
-        deliveries = [actor.deliveries.get(timeout=60) for _ in range(count)]
-    return args, module.build_network(args, env.spaces), state, deliveries
+        collected = [actor.submit(actor.collect, state.policy).result(60) for _ in range(count)]
+    return args, module.build_network(args, env.spaces), state, collected
+
+
+def first_state(script, args, spaces):
+    return module_of(script).init_state(utils.traced(args), spaces, jax.random.PRNGKey(args.seed))
+
+
+def on_one_learner(f, *inputs):
+    """Calls `f` as the only learner device would."""
+    outputs = jax.jit(jax.vmap(lambda _: f(*inputs), axis_name="learner"))(np.zeros(1))
+    return jax.tree.map(lambda x: x[0], outputs)
 
 
 def spaces_of(observation, action, *mask, **options):

@@ -81,13 +81,13 @@ def test_the_gpu_preset_is_larger_and_divides_among_four_devices(name):
             utils.fill_defaults(
                 parsed(name, f"{layout} --preset {preset}"), kind, script.DEFAULTS, script.PRESETS
             )
-            for preset in ("textbook", "gpu")
+            for preset in ("default", "gpu")
         )
         assert gpu.num_envs >= max(32, usual.num_envs)
         script.check(gpu, env)
 
 
-@pytest.mark.parametrize(("preset", "hints"), [("textbook", 1), ("gpu", 0)])
+@pytest.mark.parametrize(("preset", "hints"), [("default", 1), ("gpu", 0)])
 def test_a_run_on_a_gpu_is_told_of_the_preset(preset, hints, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     lines = advice.layout(ppo.Args(preset=preset, actor_device_ids=(0,), learner_device_ids=(0,)))
@@ -98,7 +98,7 @@ def test_images_cross_to_the_devices_once_as_bytes(monkeypatch):
     crossed, learned, put, learn = [], [], jax.device_put, ppo.learn_on_mesh
 
     def counting_put(tree, place):
-        crossed.extend(x for x in jax.tree.leaves(tree) if isinstance(x, np.ndarray) and 52 in x.shape)
+        crossed.extend(x for x in jax.tree.leaves(tree) if isinstance(x, np.ndarray) and 84 in x.shape)
         return put(tree, place)
 
     def guarded_learn(mesh, args, network, state, rollout, *rest):
@@ -112,8 +112,8 @@ def test_images_cross_to_the_devices_once_as_bytes(monkeypatch):
     layout = "--actor-device-ids 0 1 --learner-device-ids 2 3 --eval-episodes 0"
     call("sebulba_ppo", f"--preset fast --num-envs 2 --num-steps 8 --total-timesteps 16 {layout}")
     (obs,) = learned
-    assert obs.dtype == np.uint8 and obs.shape == (8, 2, 4, 52, 52)
-    assert sum(x.nbytes for x in crossed) == obs.nbytes and {x.shape for x in crossed} == {(1, 4, 52, 52)}
+    assert obs.dtype == np.uint8 and obs.shape == (8, 2, 4, 84, 84)
+    assert sum(x.nbytes for x in crossed) == obs.nbytes and {x.shape for x in crossed} == {(1, 4, 84, 84)}
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_gpu_is_allocated_on_demand_unless_the_user_has_chosen(given, prealloc
 def test_the_gpu_preset_of_sac_gathers_no_more_images_a_step_than_its_defaults():
     usual, gpu = (
         utils.fill_defaults(sac.Args(preset=preset), "pixels", sac.DEFAULTS, sac.PRESETS)
-        for preset in ("textbook", "gpu")
+        for preset in ("default", "gpu")
     )
     assert gpu.updates_per_step * gpu.batch_size == usual.updates_per_step * usual.batch_size
 

@@ -24,13 +24,15 @@ def two_rollouts(flags):
     """Of one env and 6 steps each, under random weights."""
     args, env = harness.settled("anakin_ippo", f"{RELAY} --num-envs 1 --num-steps 6 --gamma 0.5 {flags}")
     args, network = utils.traced(args), ippo.build_network(args, env.spaces)
-    agent = ippo.take(ippo.init_agents(args, env), 0)
+    agent = utils.take(ippo.init_agents(args, env), 0)
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape), agent.learner.policy.params)
     policy = agent.learner.policy._replace(params=params)
-    collect = functools.partial(jax.jit(ippo.collect, static_argnums=(1, 2)), args, env, network, policy)
-    actor, first, episodes = collect(ippo.take(agent.actors, 0))
-    return args, network, agent.learner._replace(policy=policy), first, collect(actor)[1], episodes
+    collect = functools.partial(harness.on_one_learner, ippo.collect, args, env, network, policy)
+    envs, first, episodes = collect(agent.actors, jax.random.key(0))
+    _, second, _ = collect(envs, jax.random.key(1))
+    first, second = utils.take((first, second), np.s_[:, 0])
+    return args, network, agent.learner._replace(policy=policy), first, second, episodes
 
 
 @pytest.mark.parametrize("flags", ["", "--cell lstm --centralized-critic"])
@@ -40,7 +42,7 @@ def test_a_sequence_is_its_steps_one_by_one_and_the_memory_is_cleared_at_a_first
     no = np.zeros(2, bool)
     for time in range(12):
         rollout, t = rollouts[time // 6], time % 6
-        obs = ippo.take(rollout.obs, t)
+        obs = utils.take(rollout.obs, t)
         assert obs.vector[0, 0] == time % 4 and (rollout.first[t] == (time % 4 == 0)).all()
         if time % 4 == 0:
             memory = ippo.blank_memory(network, 2)
@@ -51,9 +53,9 @@ def test_a_sequence_is_its_steps_one_by_one_and_the_memory_is_cleared_at_a_first
         later = obs.vector + np.isin(np.arange(obs.vector.shape[1]), [0, 3])  # the time, and the state's
         assert_allclose(rollout.next_value[t], apply(obs._replace(vector=later), no, memory)[1], 1e-4)
     for rollout in rollouts:
-        dist, value, _ = apply(*ippo.merge_axes((rollout.obs, rollout.first, rollout.memory)))
+        dist, value, _ = apply(*utils.merge_axes((rollout.obs, rollout.first, rollout.memory)))
         assert_allclose(value, rollout.value.ravel(), 1e-4)
-        assert_allclose(dist.log_prob(ippo.merge_axes(rollout.action)), rollout.log_prob.ravel(), 1e-4)
+        assert_allclose(dist.log_prob(utils.merge_axes(rollout.action)), rollout.log_prob.ravel(), 1e-4)
 
 
 def test_an_agent_that_has_left_counts_in_no_loss_and_scores_are_the_envs_own():

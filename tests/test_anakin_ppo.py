@@ -29,14 +29,14 @@ def test_cartpole_is_solved_with_the_defaults():
 @pytest.mark.parametrize(("cls", "pay"), [("Toy", 1), ("Doubled", 2)])
 def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cls, pay):
     limit = """--env-kwargs '{"max_steps_in_episode": 3}'"""
-    args, env = harness.settled(
-        "anakin_ppo", f"--env-id toy_jax_envs:{cls} {limit} --num-steps 7 --gamma 0.5"
-    )
-    args = utils.traced(args)
-    agent = jax.tree.map(lambda x: x[0], ppo.init_agents(args, env))
+    flags = f"--env-id toy_jax_envs:{cls} {limit} --num-envs 1 --num-steps 7 --gamma 0.5"
+    args, env = harness.settled("anakin_ppo", flags)
+    agent = utils.take(ppo.init_agents(utils.traced(args), env), 0)
     network, policy = ppo.build_network(args, env.spaces), agent.learner.policy
-    actor = jax.tree.map(lambda x: x[0], agent.actors)
-    after, rollout, episodes = jax.jit(ppo.collect, static_argnums=(1, 2))(args, env, network, policy, actor)
+    after, rollout, episodes = harness.on_one_learner(
+        ppo.collect, args, env, network, policy, agent.actors, jax.random.key(0)
+    )
+    rollout = utils.merge_axes(rollout)
     assert rollout.obs.vector[:, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert rollout.truncated.tolist() == [0, 0, 1, 0, 0, 1, 0] and not rollout.terminated.any()
     assert (rollout.return_so_far / pay).tolist() == [1, 1.5, 1.75, 1, 1.5, 1.75, 1]
@@ -46,21 +46,7 @@ def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations(cl
     dist, value = network.apply(policy.params, rollout.obs)
     assert_allclose((rollout.value, rollout.log_prob), (value, dist.log_prob(rollout.action)), atol=1e-5)
     assert (episodes["episodes"].sum(), episodes["charts/episodic_return"].sum()) == (2, 6 * pay)
-    assert after.env_state.luck != actor.env_state.luck
-
-
-def test_the_values_of_what_followed_are_those_of_every_final_observation():
-    network, rng = ppo.ActorCritic(2, True, False, (8,), False), np.random.default_rng(0)
-    policy = ppo.Policy(network.init(jax.random.key(0), utils.Obs(np.zeros((1, 3)))), None)
-    final_obs, firsts = rng.normal(size=(2, 5, 12, 3))
-    truncated = rng.random((5, 12)) < np.linspace(0, 1, 5)[:, None]  # from never to at every step
-    obs = np.roll(np.where(truncated[..., None], firsts, final_obs), 1, axis=1)
-    obs[:, 0] = firsts[:, 0]
-    both = jax.vmap(functools.partial(ppo.values, network, policy))(
-        utils.Obs(obs), utils.Obs(final_obs), truncated
-    )
-    for ours, x in zip(both, (obs, final_obs)):
-        assert_allclose(ours.ravel(), network.apply(policy.params, utils.Obs(x.reshape(-1, 3)))[1], atol=1e-5)
+    assert after.env_state.luck != agent.actors.env_state.luck
 
 
 def test_each_seed_is_the_single_run_with_that_seed():

@@ -59,7 +59,7 @@ def test_cartpole_is_solved_with_the_defaults():
 
 def test_a_grid_is_convolved():
     args, env = settled("anakin_pqn", "--env-id Breakout-MinAtar")
-    shapes = jax.tree.map(np.shape, pqn.blank_state(args, env.spaces).policy["params"])
+    shapes = jax.tree.map(np.shape, utils.state_shapes(pqn.init_state, args, env.spaces).policy["params"])
     assert shapes["Conv_0"]["kernel"] == (3, 3, 4, 16) and shapes["Dense_0"]["kernel"] == (8 * 8 * 16, 128)
 
 

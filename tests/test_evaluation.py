@@ -24,7 +24,7 @@ def rows_of(path):
 def test_each_episode_is_written_and_the_mode_plays_all_alike(script, capsys):
     env = f"--env-id {ENVS.get(script, 'toy_envs:Pension-v0')}"
     own = "--eval-epsilon 0.5" if script in ("r2d2", "anakin_pqn") else ""
-    own += " --num-seeds 2" if script in IN_JAX else ""
+    own += " --num-seeds 2" if script in IN_JAX else " --eval-envs 100"  # so that each env is new
     call(script, f"{QUICK[script]} {env} {own} --total-timesteps 128 --run-dir run")
     evaluate = f"--evaluate run {env} --eval-episodes 20 {'--eval-seed 2' if script in IN_JAX else ''}"
     (mean,) = call(script, f"{evaluate} --episodes-csv 'all, 1.csv'").eval_returns

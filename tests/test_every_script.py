@@ -38,7 +38,7 @@ def test_the_run_folder(script, start):
     assert Path("run/metrics.csv").read_text().startswith("step,seconds,tag,value\n")
     flags = json.loads(Path("run/args.json").read_text())
     assert flags["total_timesteps"] == 1000 and flags["learning_rate"] > 0 and flags["exp_name"] == script
-    best = [0, 512, 1024][np.argmax(result.eval_returns)]
+    _, best = max(zip(result.eval_returns, [0, 512, 1024]))
     assert set(checkpoints.checkpoint_files(Path("run"))) == {768, 896, 1024, best}
     assert call(script, "--evaluate run --best").eval_returns == [max(result.eval_returns)]
     assert "_hparams_/session_start_info" in EventAccumulator("run").Reload().summary_metadata

@@ -199,7 +199,8 @@ def test_the_manuals_script_from_nothing_learns_and_has_every_mode(from_nothing)
     before, *_, after = call(script, "--total-timesteps 2e4 --run-dir run").eval_returns
     assert before < 50 and after > 100 and call(script, "--evaluate run").eval_returns == [after]
     assert call(script, "--init-from run --target-return 0").eval_returns == [after]
-    assert call(script, "--resume run --total-timesteps 2.2e4").steps >= 2.2e4
+    status, output = harness.shell(Path("hill.py"), "--resume run --total-timesteps 2.2e4")
+    assert status == 0 and "finished at step 22," in output
 
 
 def test_a_mode_that_a_script_does_not_handle_is_refused(from_nothing):

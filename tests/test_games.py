@@ -66,13 +66,14 @@ def test_actions_of_different_sizes_are_learned(flag, capsys):
 
 def test_with_a_policy_each_an_agent_learns_nothing_from_the_steps_of_another():
     flags = "--env-id toy_teams:Relay --num-envs 2 --num-steps 16 --update-epochs 2 --policy-per-agent"
-    args, network, state, ((rollout, seen, _, _),) = harness.rollouts("sebulba_ippo", flags)
+    args, network, state, ((rollout, _),) = harness.rollouts("sebulba_ippo", flags)
     other = jax.tree.map(np.copy, rollout)
     for x in (other.obs.vector, other.reward, other.return_so_far):
         x[:, :, 1] *= 7
     mesh = ippo.Mesh(jax.devices()[:2], ("learner",))
     learn = functools.partial(ippo.learn_on_mesh, mesh, utils.traced(args), network, state)
-    first, second = (utils.named_leaves(learn(x, jax.device_get(seen), 0.0)[0]) for x in (rollout, other))
+    seen = jax.device_get(state.policy.obs_moments)
+    first, second = (utils.named_leaves(learn(x, seen, 0.0)[0]) for x in (rollout, other))
     assert all((first[name][0] == second[name][0]).all() for name in first)
     assert (first["policy/obs_moments/mean"][1] != second["policy/obs_moments/mean"][1]).any()
 

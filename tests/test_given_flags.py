@@ -38,7 +38,7 @@ def test_a_first_value_and_the_bounds_of_actions(script):
     before = contents("run")
     for flags, message in [
         (f"--resume run {arm} {flag} 2", f"{flag} .*began with 0.3.*--init-from"),
-        (f"--resume run {arm} --preset gpu", "--preset .*began with textbook"),
+        (f"--resume run {arm} --preset gpu", "--preset .*began with default"),
         (f"--resume run {longer_arm}", "wider.*RescaleAction"),
         (f"{QUICK[script]} --init-from run {longer_arm}", "wider.*RescaleAction"),
     ]:
@@ -52,11 +52,11 @@ def test_a_first_value_and_the_bounds_of_actions(script):
 def test_the_sticky_actions_of_an_id_and_the_frames_of_a_source(capsys):
     def options(flags):
         args, saved = utils.start(parsed("sebulba_ppo", flags), ppo.__file__)
-        args, _ = utils.find_env(args, saved, ppo.FAST_ATARI if args.preset == "fast" else ppo.ATARI)
+        args, _ = utils.find_env(args, saved, ppo.ATARI)
         return args.env_kwargs["repeat_action_probability"], args.env_kwargs["img_height"]
 
     ppo = module_of("sebulba_ppo")
-    call("sebulba_ppo", f"--preset fast --num-envs 4 {UNTRAINED} --run-dir run")
+    call("sebulba_ppo", f"{env('Breakout-v5', img_height=52)} --num-envs 4 {UNTRAINED} --run-dir run")
     for mode in ("--evaluate run", "--resume run", "--init-from run"):
         assert options(mode) == (0, 52)
         assert options(f"{mode} --env-id ALE/Breakout-v5") == (0.25, 52)

@@ -28,17 +28,17 @@ def adapted(env_id, actions, **options):
 
 @pytest.mark.parametrize(("moves", "is_limit"), [([0, 1, 2, 3] * 5, True), ([0] * 20, False)])
 def test_jumanji(moves, is_limit):
-    """Snake circles until its time is up, or runs into a wall."""
+    """Snake circles until its time is up, or runs into a wall. It sees the clock, so both end the task."""
     own = pytest.importorskip("jumanji").make("Snake-v1", time_limit=14)
     _, steps = adapted("jumanji/Snake-v1", np.array(moves)[:, None], time_limit=14)
     (state, _), own_step = jax.jit(own.reset)(KEY), jax.jit(own.step)
     for move, step in zip(moves, steps):
         state, timestep = own_step(state, move)
         grid, count, mask = timestep.observation
-        assert_allclose(step.final_obs.vector, np.hstack([grid.ravel(), count]))
+        assert_allclose(step.final_obs.vector, np.hstack([grid.ravel(), count / 14]), 1e-6)
         assert timestep.last() or (step.final_obs.mask == mask).all()
         assert step.reward == timestep.reward and (step.terminated | step.truncated) == timestep.last()
-    assert (step.truncated, step.terminated, len(steps) == 14) == (is_limit, not is_limit, is_limit)
+    assert step.terminated and not step.truncated and (len(steps) == 14) == is_limit
 
 
 def test_pgx():

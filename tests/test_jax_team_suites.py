@@ -98,7 +98,7 @@ def test_jumanji(name):
         view = timestep.observation.agents_view
         assert_allclose(step.final_obs.vector[:, : view.shape[1]], view)
         assert step.reward.sum() == pytest.approx(float(timestep.reward.sum()))
-    assert len(steps) == 4 and step.truncated.all() and not step.terminated.any()
+    assert len(steps) == 4 and step.terminated.all() and not step.truncated.any()  # both show the clock
 
 
 def test_pgx_has_a_seat_for_each_agent_and_one_that_waits_is_paid_too():

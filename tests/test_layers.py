@@ -5,7 +5,17 @@ import importlib.util
 
 from harness import ROOT
 
-LEVELS = {"errors": 0, "arrays": 0, "files": 0, "flags": 1, "machine": 2, "envs": 3, "play": 4, "run": 5}
+LEVELS = {
+    "errors": 0,
+    "arrays": 0,
+    "files": 0,
+    "flags": 1,
+    "machine": 2,
+    "envs": 3,
+    "play": 4,
+    "learn": 4,
+    "run": 5,
+}
 
 
 def test_no_part_imports_one_above_it():

@@ -34,7 +34,7 @@ def test_an_evaluation_of_many_episodes_holds_only_so_many_envs_at_a_time(monkey
     live, most = set(), []
     monkeypatch.setattr(toy_envs.Toy, "__init__", lambda env: (live.add(env), most.append(len(live)))[0])
     monkeypatch.setattr(toy_envs.Toy, "close", lambda env: live.remove(env))
-    flags = "--env-id toy_envs:Toy-v0 --total-timesteps 128 --eval-episodes 250"
+    flags = "--env-id toy_envs:Toy-v0 --total-timesteps 128 --eval-episodes 250 --eval-envs 100"
     assert call("sebulba_ppo", f"{QUICK['sebulba_ppo']} {flags}").eval_returns == [7, 7]
     assert max(most) == 100 + 4 and not live
 

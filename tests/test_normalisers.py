@@ -1,13 +1,15 @@
-"""Normalisers follow the data of this task and this agent. By `test_twins.py`, all scripts have the same."""
+"""Normalisers follow the data of this task and this agent."""
+
+import functools
 
 import jax
 import numpy as np
 import pytest
-from cleanpod import sebulba_ppo as ppo
 from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
-from harness import BRIEFLY, ON_DEVICES, QUICK, call, env, latest, module_of, paying, series, settled
+from cleanpod_utils.learn.moments import forget_counts
+from harness import BRIEFLY, ON_DEVICES, QUICK, call, env, latest, module_of, paying, series
 
 LEARN = "--num-envs 16 --num-steps 32 --learning-rate 3e-3 --total-timesteps 4096 --gamma 0 --deterministic"
 COIN = np.tile([-1.0, 1], 50)
@@ -15,28 +17,28 @@ COIN = np.tile([-1.0, 1], 50)
 
 def after(*batches, moments=None, magnify=False):
     """The moments of batches [100, D], each shared by two devices."""
-    moments = moments or ppo.no_moments(np.shape(batches[0])[1:])
+    moments = moments or utils.no_moments(np.shape(batches[0])[1:])
     for x in batches:
-        merge = jax.vmap(ppo.merge_obs_moments, (None, None, 0), axis_name="learner")
-        both = merge(utils.traced(ppo.Args(magnify_rare=magnify, total_timesteps=1)), moments, halves(x))
+        update = functools.partial(utils.update_obs_moments, moments, magnify_rare=magnify)
+        both = jax.vmap(update, axis_name="learner")(utils.Obs(halves(x)))
         moments = jax.tree.map(lambda x: x[0], both)
     return moments
 
 
 def halves(x):
-    return np.float32(x).reshape(2, 50, *np.shape(x)[1:])
+    return np.float32(x).reshape(2, 5, 10, *np.shape(x)[1:])
 
 
 @pytest.mark.parametrize(("magnify", "seen"), [(False, [0.99**0.5, 1, 3]), (True, [99**0.5, 1, 10])])
 def test_an_input_that_is_mostly_zero_is_not_magnified(magnify, seen):
     """One is 5 once in a hundred, one is 90 or 110, and one has always been 0."""
     x = np.transpose([5 * (np.arange(100) == 0), 100 + 10 * COIN, 0 * COIN])
-    prepared = ppo.prepare(utils.Obs(np.float32([[5, 110, 3]])), after(x, magnify=magnify))
+    prepared = utils.prepare(utils.Obs(np.float32([[5, 110, 3]])), after(x, magnify=magnify))
     assert_allclose(prepared.vector, [seen], rtol=1e-4)
 
 
 def test_a_faint_input_that_was_silent_at_first_has_its_own_scale():
-    assert ppo.standardise(0.01, after(0 * COIN, 0 * COIN, 0.01 * COIN)) == pytest.approx(1, rel=1e-3)
+    assert utils.standardise(0.01, after(0 * COIN, 0 * COIN, 0.01 * COIN)) == pytest.approx(1, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_a_faint_input_that_was_silent_at_first_has_its_own_scale():
     ],
 )
 def test_inherited_moments_stay_if_they_fit_and_else_give_way_at_once(batches, mean, var, total):
-    moments = after(*batches, moments=ppo.forget_counts(after(COIN)))
+    moments = after(*batches, moments=forget_counts(after(COIN)))
     assert_allclose(moments[:3], [mean, var, total], rtol=1e-4, atol=1e-7)
 
 
@@ -86,34 +88,13 @@ def test_agents_with_a_policy_each_still_see_their_ids():
     flags = "--env-id toy_teams:Duel --policy-per-agent --total-timesteps 128 --run-dir run"
     call("sebulba_ippo", f"{QUICK['sebulba_ippo']} {flags}")
     ippo, saved = module_of("sebulba_ippo"), latest("run")
-    moments = ippo.saved_policy(saved.args(ippo.Args), saved.spaces, saved).obs_moments
-    assert ippo.prepare(saved.spaces.blank_obs, moments).vector.tolist() == [[[0, 1, 0], [0, 0, 1]]]
-
-
-SINGLE = ["sebulba_ppo", "sebulba_ppo_rnn", "sac", "r2d2"]
-
-
-@pytest.mark.parametrize("script", SINGLE)
-def test_a_vector_is_normalised_wherever_it_stands(script):
-    module = module_of(script)
-    for name, wanted in [
-        ("toy_wrapped:DialAndCamera", True),
-        ("Pendulum-v1", True),
-        ("toy_spaces:Screen", False),
-    ]:
-        args, found = utils.find_env(module.Args(env_id=name), None, {})
-        if found.spaces.kind in module.DEFAULTS["kind"]:
-            assert module.with_defaults(args, found).norm_obs == wanted
+    moments = utils.saved_policy(saved, ippo.init_state, saved.args(ippo.Args), saved.spaces).obs_moments
+    assert utils.prepare(saved.spaces.blank_obs, moments).vector.tolist() == [[[0, 1, 0], [0, 0, 1]]]
 
 
 def test_a_dial_beside_a_camera_is_learned():
     flags = "--num-envs 4 --num-steps 32 --total-timesteps 2560 --gamma 0 --deterministic"
     assert call("sebulba_ppo", f"{env('toy_wrapped:DialAndCamera')} {flags}").eval_returns[-1] == 7
-
-
-def test_the_count_beside_a_grid_is_normalised():
-    args, _ = settled("anakin_ppo", "--env-id jumanji/Snake-v1")
-    assert args.norm_obs and not args.magnify_rare
 
 
 @pytest.mark.parametrize("script", BRIEFLY)

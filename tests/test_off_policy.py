@@ -84,11 +84,11 @@ def test_a_mask_for_each_choice_forbids_the_combinations_that_have_it():
 
 def test_held_noise_lasts_by_a_power_law_across_rollouts_and_zero_is_never_held():
     rngs = [np.random.default_rng(0)]
-    holder = module_of("sac").Holder(100, rngs, True)
+    holder = utils.HeldNoise(100, rngs, np.array([0]))
     drawn = np.arange(1.0, 20_001).reshape(-1, 4, 1, 1)  # rollouts of 4 steps
     _, lengths = np.unique([holder.hold(noise) for noise in drawn], return_counts=True)
     assert lengths.max() == 100
     np.testing.assert_allclose(np.bincount(lengths)[1:3] / len(lengths), [0.608, 0.152], atol=0.02)
     late = np.r_[np.zeros(500), 1].reshape(-1, 1, 1)
-    assert np.array_equal(module_of("sac").Holder(100, rngs, True).hold(late), late)
-    assert np.array_equal(module_of("sac").Holder(100, rngs, False).hold(drawn[:, 0]), drawn[:, 0])
+    assert np.array_equal(utils.HeldNoise(100, rngs, np.array([0])).hold(late), late)
+    assert np.array_equal(utils.HeldNoise(100, rngs, np.array([1])).hold(drawn[:, 0]), drawn[:, 0])

@@ -68,13 +68,13 @@ def test_a_sweep_under_one_name_is_a_row_for_each_setting():
 
 def test_a_label_leaves_out_what_follows_from_a_preset_and_what_an_older_run_lacks():
     write_run(1, seed=1, preset="fast", tau=1, relu=True, sizes=[8, 8], given=["preset"])
-    write_run(2, seed=1, preset="textbook", tau=2, relu=True, sizes=[8, 8], newer=0, given=[])
-    write_run(3, seed=2, preset="textbook", tau=2, relu=True, sizes=[8, 8], given=[])
+    write_run(2, seed=1, preset="default", tau=2, relu=True, sizes=[8, 8], newer=0, given=[])
+    write_run(3, seed=2, preset="default", tau=2, relu=True, sizes=[8, 8], given=[])
     write_run(4, seed=1, preset="fast", tau=1, relu=False, sizes=[4], given=["preset", "relu", "sizes"])
     assert finals() == {
         "ppo --preset fast --relu --sizes 8 8": [1],
         "ppo --preset fast --no-relu --sizes 4": [4],
-        "ppo --preset textbook": [2, 3],
+        "ppo --preset default": [2, 3],
     }
 
 
@@ -89,13 +89,13 @@ def test_a_label_leaves_out_what_follows_from_a_preset_and_what_an_older_run_lac
 )
 def test_an_older_run_is_no_seed_of_a_newer_one_with_another_setting(newer, label):
     write_run(1, seed=1, gamma=0.9)
-    write_run(2, seed=2, **{"gamma": 0.9, "preset": "textbook", "frame_stack": 1, "target_kl": None} | newer)
+    write_run(2, seed=2, **{"gamma": 0.9, "preset": "default", "frame_stack": 1, "target_kl": None} | newer)
     assert len(found := finals()) == 2 and found[label] == [2]
 
 
 def test_an_older_run_is_a_seed_of_a_newer_one_with_the_same_setting():
     write_run(1, seed=1, team_reward=True)
-    write_run(2, seed=2, team_reward=True, action_mask=True, preset="textbook", frame_stack=1, target_kl=None)
+    write_run(2, seed=2, team_reward=True, action_mask=True, preset="default", frame_stack=1, target_kl=None)
     assert finals() == {"ppo": [1, 2]}
 
 
@@ -326,7 +326,7 @@ def test_real_runs_are_labelled_by_what_was_given_and_read_from_their_record():
     clean = finals("charts/SPS")
     assert {name: len(x) for name, x in clean.items()} == {
         "sac --learning-rate 0.05 --preset fast": 1,
-        "sac --preset textbook": 2,
+        "sac --preset default": 2,
     }
     for table, separator in zip(Path("runs").glob("*/metrics.csv"), ";\t"):
         table.write_text(table.read_text().replace(",", separator))

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cleanpod import anakin_ppo
 from cleanpod import sebulba_ppo as ppo
 from jax import lax
 from numpy.testing import assert_allclose
 
+import cleanpod_utils as utils
 from cleanpod_utils import Obs
-from harness import QUICK, call, latest, module_of, series, settled
+from harness import QUICK, call, first_state, latest, series, settled
 
 
 def rollout_of(**fields):
@@ -88,7 +88,7 @@ def test_gumbel_noise_samples_by_the_probabilities():
 
 def test_moments_merge_over_batches_and_devices():
     x = np.random.default_rng(0).normal(1000, 2, (4, 10, 3)).astype(np.float32)
-    merged = on_learners(lambda x: ppo.merge_moments(ppo.batch_moments(x[:3]), ppo.batch_moments(x[3:])), x)
+    merged = on_learners(lambda x: utils.merge_moments(*map(utils.batch_moments, (x[:3], x[3:]))), x)
     assert_allclose(merged.mean[0], x.mean((0, 1)), rtol=1e-6)
     assert_allclose(merged.var[0], x.var((0, 1)), rtol=1e-3)
     assert merged.total[0] == 40
@@ -107,7 +107,7 @@ def test_each_epoch_uses_each_step_once_and_alike_on_any_number_of_devices():
 def test_the_encoder_is_the_nature_cnn():
     images = np.random.default_rng(0).integers(0, 256, (2, 4, 84, 84), np.uint8)
     init = jax.jit(ppo.Encoder((), False).init_with_output)
-    features, variables = init(jax.random.key(0), ppo.prepare(Obs(image=images), None))
+    features, variables = init(jax.random.key(0), utils.prepare(Obs(image=images), None))
     x = images / np.float32(255)
     for layer, (size, stride, filters) in enumerate([(8, 4, 32), (4, 2, 64), (3, 1, 64)]):
         kernel = variables["params"][f"Conv_{layer}"]["kernel"]
@@ -154,7 +154,7 @@ def test_the_cnn_sees_the_last_row_and_column_of_any_image(size):
     images = np.zeros((2, 1, *size), np.uint8)
     images[1, 0, -1, -1] = 255
     features, _ = jax.jit(ppo.Encoder((), True).init_with_output)(
-        jax.random.key(0), ppo.prepare(Obs(image=images), None)
+        jax.random.key(0), utils.prepare(Obs(image=images), None)
     )
     assert (features[0] != features[1]).any()
 
@@ -163,9 +163,9 @@ def test_a_rare_large_advantage_keeps_its_weight():
     """Two rollouts: one of +-1, and one of 0 and 20, whose own deviation would make it +-1 too."""
 
     def scale_both(rollouts):
-        state = ppo.LearnerState(None, None, ppo.no_moments(()), None, None)
-        state, first = ppo.scale_advantages(state, rollouts[0], ppo.batch_moments(rollouts[0]))
-        return first, ppo.scale_advantages(state, rollouts[1], ppo.batch_moments(rollouts[1]))[1]
+        state = ppo.LearnerState(None, None, utils.no_moments(()), None, None)
+        state, first = ppo.scale_advantages(state, rollouts[0], utils.batch_moments(rollouts[0]))
+        return first, ppo.scale_advantages(state, rollouts[1], utils.batch_moments(rollouts[1]))[1]
 
     first, second = on_learners(scale_both, jnp.array([[[-1.0, 1], [0, 20]]]))
     share = 1 / 1.97
@@ -173,38 +173,20 @@ def test_a_rare_large_advantage_keeps_its_weight():
     assert_allclose((first[0], second[0]), [[-1, 1], [-10 / deviation, 10 / deviation]], rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("damp", "mean", "scaled"), [(True, 0, [-10, 0.5]), (False, 0, [-50, 0.5]), (False, 1000, [-1, 0.01])]
-)
-def test_rewards_are_divided_by_the_returns_deviation_or_a_tenth_of_their_mean(damp, mean, scaled):
-    returns = ppo.Moments(mean, 4.0, 1, 1)
+@pytest.mark.parametrize(("damp", "scaled"), [(True, [-10, 0.5]), (False, [-50, 0.5])])
+def test_rewards_are_divided_by_the_returns_deviation(damp, scaled):
+    returns = utils.Moments(1000, 4.0, 1, 1)
     assert_allclose(
         ppo.scale_rewards(ppo.Args(damp_outliers=damp), np.array([-100, 1]), returns), scaled, 1e-5
     )
-
-
-@pytest.mark.parametrize("script", [ppo, anakin_ppo])
-@pytest.mark.parametrize("colour", [0, 1, 2])
-def test_coloured_noise_has_its_spectrum_and_each_step_stays_standard_normal(script, colour):
-    white = np.random.default_rng(0).normal(size=(16, 20_000)).astype(np.float32)
-    noise = np.asarray(script.coloured(white, colour))
-    assert_allclose(noise.var(1), 1, atol=0.04)
-    power = (abs(np.fft.rfft(noise, axis=0)) ** 2).mean(1)
-    assert_allclose(power[1] / power[[2, 4]], [2**colour, 4**colour], rtol=0.05)
-    assert_allclose(script.coloured(white[:1], colour), white[:1], atol=1e-6)
 
 
 @pytest.mark.parametrize("script", ["sebulba_ppo", "sebulba_ppo_rnn", "sebulba_ippo"])
 def test_a_continuous_action_starts_with_the_deviation_that_is_asked_for(script):
     env_id = "toy_teams:Limbs" if script == "sebulba_ippo" else "Pendulum-v1"
     args, found = settled(script, f"--env-id {env_id} --init-std 0.2")
-    params = module_of(script).first_state(args, found.spaces).policy.params
+    params = first_state(script, args, found.spaces).policy.params
     assert_allclose(np.exp(params["params"]["log_std"]), 0.2, rtol=1e-4)
-
-
-@pytest.mark.parametrize("script", [script for script in QUICK if "ppo" in script])
-def test_the_critic_of_a_vector_env_is_not_held_back(script):
-    assert not settled(script, QUICK[script])[0].clip_vloss
 
 
 @pytest.mark.parametrize("script", [script for script in QUICK if "ppo" in script])
@@ -216,8 +198,3 @@ def test_target_kl_holds_the_policy_and_adam_back(script):
     [(_, kl)] = series("run", "losses/approx_kl")
     (count,) = (x for name, x in latest("run").arrays.items() if name.endswith("/count"))
     assert 1e-4 < kl < 5e-3 and 1 <= count < 20
-
-
-@pytest.mark.parametrize(("env_id", "colour"), [("MountainCarContinuous-v0", 2), ("Hopper-v5", 0)])
-def test_noise_is_coloured_unless_it_moves_many_joints(env_id, colour):
-    assert settled("sebulba_ppo", f"--env-id {env_id}")[0].noise_colour == colour

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose
 import cleanpod_utils as utils
 import harness
 import toy_envs
+from cleanpod_utils.learn import replay as rings
 from cleanpod_utils.machine import limits
 from harness import latest, series, shell
 from streams import IMAGES, play
@@ -155,8 +156,9 @@ def test_the_motion_gain_magnifies_only_what_differs_within_a_stack():
 
 def test_the_burn_in_only_warms_the_memory_up():
     """The same gradient comes from the trained rows alone, if they start from the warmed memory."""
-    args, network = r2d2.Args(burn_in=3, n_step=2, gamma=0.9), r2d2.Network(2, (4,), "lstm", 4, 0)
-    state = r2d2.init_state(utils.traced(args), network, utils.Obs(np.zeros((1, 1), "f")), jax.random.key(0))
+    args = r2d2.Args(burn_in=3, n_step=2, gamma=0.9, hidden_sizes=(4,), recurrent_size=4)
+    spaces = harness.spaces_of(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2))
+    network, state = r2d2.build_network(args, spaces), harness.first_state("r2d2", args, spaces)
     batch = random_batch(args, network)
     batch.sequences.reward[:, :3] = np.nan
     burn_in, rest = (jax.tree.map(lambda x, s=s: x[s], batch.sequences) for s in (np.s_[:, :3], np.s_[:, 3:]))
@@ -194,7 +196,7 @@ def filled_replay(image, seed, **flags):
 @pytest.mark.parametrize("seed", range(2))
 def test_replay_equals_a_list(image, seed, monkeypatch):
     """Both rings wrap several times, and most episodes are shorter than the burn-in."""
-    monkeypatch.setattr(r2d2, "planes_per_step", lambda _: 1.25 * IMAGES[image][1] if image else 0)
+    monkeypatch.setattr(rings, "planes_per_step", lambda _: 1.25 * IMAGES[image][1] if image else 0)
     trained = set()
     for replay, lists in filled_replay(image, seed):
         keys, batch = replay.sample(np.random.default_rng(0), 1, 200)

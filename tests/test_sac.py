@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cleanpod_utils as utils
 import harness
+from cleanpod_utils.learn import replay as rings
 from cleanpod_utils.machine import limits
 from cleanpod_utils.run import checkpoints
 from harness import latest, series, shell
@@ -79,7 +80,7 @@ def test_the_temperature_sees_only_the_gap_in_entropy():
 @pytest.mark.parametrize("seed", range(2))
 def test_replay_equals_a_list(image, seed, monkeypatch):
     """Both rings wrap several times, and short episodes make the ring of planes run out first."""
-    monkeypatch.setattr(sac, "planes_per_step", lambda _: 1.5 * IMAGES[image][1] if image else 0)
+    monkeypatch.setattr(rings, "planes_per_step", lambda _: 1.5 * IMAGES[image][1] if image else 0)
     env, rollouts, history = play(image, seed, envs=2, cycles=12, steps=7)
     replay = sac.Replay(sac.Args(num_envs=2, buffer_size=40, n_step=3, gamma=0.5), env)
     for cycle, rollout in enumerate(rollouts, 1):
@@ -157,14 +158,13 @@ def test_cross_q_normalises_both_steps_together_and_has_no_use_for_targets():
     )
     spaces, rng = harness.spaces_of(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
     network = sac.build_network(args, spaces)
-    state = sac.init_state(utils.traced(args), network, spaces.blank_obs, jax.random.key(0))
+    state = harness.first_state("sac", args, spaces)
     state = state._replace(targets=jax.tree.map(lambda x: x * np.nan, state.targets))
     shapes = (4, 3), (4, 2), 4, 4, (4, 3), (4, 2, 2)
     batch = sac.Batch(*(rng.normal(size=shape).astype(np.float32) for shape in shapes))
     obs, next_obs = batch.obs, batch.next_obs
     batch = batch._replace(obs=utils.Obs(obs), next_obs=utils.Obs(next_obs))
-    on_one_device = jax.vmap(lambda _: sac.q_gradient(args, network, state, batch), axis_name="learner")
-    _, (_, batch_stats, metrics) = jax.tree.map(lambda x: x[0], jax.jit(on_one_device)(np.zeros(1)))
+    _, (_, batch_stats, metrics) = harness.on_one_learner(sac.q_gradient, args, network, state, batch)
 
     following = network.head.apply(state.policy.head, next_obs, None).candidates(batch.noise[:, 1])
     x, q = np.block([[obs, batch.action], [next_obs, np.array(following.action)]]), []
@@ -205,10 +205,3 @@ def test_discrete_sac_swings_acrobot_up_with_a_bounded_temperature(monkeypatch):
     step, score = series("run", "eval/return")[-1]
     assert status == 0 and score >= -150 and step < 30_000
     assert max(alpha for _, alpha in series("run", "losses/alpha")) < 2
-
-
-@pytest.mark.parametrize(("env_id", "longest"), [("MountainCarContinuous-v0", 100), ("HalfCheetah-v5", 1)])
-def test_sac_holds_its_first_actions_unless_they_move_many_joints(env_id, longest):
-    """With held actions, HalfCheetah ends at a third of its score."""
-    args, env = utils.find_env(sac.Args(env_id=env_id), None, sac.ATARI, factored=False)
-    assert sac.with_defaults(args, env).hold_noise == longest

@@ -26,8 +26,8 @@ SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3"
 
 
 def first_rollout(flags):
-    args, network, state, (delivery,) = harness.rollouts("sebulba_ippo", f"--num-envs 1 {flags}")
-    return args, network, state, delivery
+    args, network, state, (collected,) = harness.rollouts("sebulba_ippo", f"--num-envs 1 {flags}")
+    return args, network, state, collected
 
 
 def opened(flags):
@@ -37,7 +37,7 @@ def opened(flags):
 @pytest.mark.parametrize("team", [True, False])
 def test_a_rollout_of_a_team_that_one_agent_leaves(team):
     flags = f"--env-id toy_teams:Relay --centralized-critic --{'' if team else 'no-'}team-reward"
-    _, network, state, (rollout, _, episodes, _) = first_rollout(f"--num-steps 5 {flags}")
+    _, network, state, (rollout, episodes) = first_rollout(f"--num-steps 5 {flags}")
     (obs, _, mask), _, _, _, next_value, reward, terminated, truncated, _ = jax.tree.map(
         lambda x: x[:, 0], rollout
     )
@@ -53,13 +53,14 @@ def test_a_rollout_of_a_team_that_one_agent_leaves(team):
 
 
 def test_agents_that_have_left_count_in_no_loss_and_no_statistic():
-    args, network, state, (rollout, seen, _, _) = first_rollout(
+    args, network, state, (rollout, _) = first_rollout(
         "--env-id toy_teams:Relay --num-steps 8 --num-minibatches 8"
     )
     mesh = ippo.Mesh(jax.devices()[:1], ("learner",))
     junk = jax.tree.map(np.copy, rollout)
     for x in (junk.obs.vector, junk.action, junk.log_prob, junk.value, junk.reward, junk.return_so_far):
         x[~rollout.obs.mask.any(-1)] = 3
+    seen = state.policy.obs_moments
     clean, dirty = (
         ippo.learn_on_mesh(mesh, utils.traced(args), network, state, x, seen, 0.0) for x in (rollout, junk)
     )
@@ -70,8 +71,8 @@ def test_agents_that_have_left_count_in_no_loss_and_no_statistic():
 
 
 def test_without_a_state_the_critic_sees_all_agents_and_the_policy_only_its_own():
-    _, network, state, delivery = first_rollout("--num-steps 1 --centralized-critic")
-    obs = delivery.rollout.obs.vector[0, 0]
+    _, network, state, (rollout, _) = first_rollout("--num-steps 1 --centralized-critic")
+    obs = rollout.obs.vector[0, 0]
     assert (obs[:, 11:] == obs[:, :9].ravel()).all()
     (dist, value), (other_dist, other_value) = (
         network.apply(state.policy.params, utils.Obs(x)) for x in (obs, obs * (np.arange(29) < 11))
@@ -180,7 +181,7 @@ def test_a_worker_whose_run_has_ended_leaves_quietly(capfd):
 
 
 def test_a_reward_for_an_agent_that_has_left_counts_for_the_team():
-    *_, (rollout, _, episodes, _) = first_rollout("--env-id toy_teams:Legacy --num-steps 5 --team-reward")
+    *_, (rollout, episodes) = first_rollout("--env-id toy_teams:Legacy --num-steps 5 --team-reward")
     assert rollout.reward[3, 0, 1] == 2 + 10 and episodes[0]["charts/episodic_return"] == 2 + 8 + 10
 
 

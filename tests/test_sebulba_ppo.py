@@ -38,8 +38,7 @@ def test_the_normaliser_travels_with_the_policy():
 
 def test_a_rollout_holds_real_transitions_and_the_value_of_final_observations():
     flags = "--env-id toy_envs:Toy-v0 --num-steps 5 --gamma 0.5"
-    _, network, (policy, *_), deliveries = harness.rollouts("sebulba_ppo", flags, 2)
-    first, second = (delivery.rollout for delivery in deliveries)
+    _, network, (policy, *_), ((first, _), (second, _)) = harness.rollouts("sebulba_ppo", flags, 2)
     assert second.obs.vector[:, 0, 0].tolist() == [5, 6, 0, 1, 2]
     assert second.return_so_far[:, 0].tolist() == [2 - 2**-5, 2 - 2**-6, 1, 1.5, 1.75]
     values = network.apply(policy.params, utils.Obs(np.float32([[6], [7], [1], [2], [3]])))[1]
@@ -123,14 +122,14 @@ def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, messa
 def test_each_pixel_is_standardised_by_its_own_moments():
     flags = "--preset fast --num-envs 2 --num-steps 8 --total-timesteps 16 --eval-episodes 0"
     arrays = harness.latest(call(flags).run_dir).arrays
-    moments = ppo.Moments(*(arrays[f"policy/obs_moments/{name}"] for name in ppo.Moments._fields))
+    moments = utils.Moments(*(arrays[f"policy/obs_moments/{name}"] for name in utils.Moments._fields))
     assert (
-        moments.mean.shape == (4, 52, 52)
+        moments.mean.shape == (4, 84, 84)
         and (moments.total == 16).all()
         and 0 < (moments.var > 0).mean() < 0.1
     )
-    moments = ppo.Moments(np.full((1, 1, 3), 10.0), np.array([[[4, 100, 0]]]), 1, 1)
-    seen = ppo.prepare(utils.Obs(image=np.full((1, 1, 1, 3), 20, np.uint8)), moments).image / 255
+    moments = utils.Moments(np.full((1, 1, 3), 10.0), np.array([[[4, 100, 0]]]), *np.ones((2, 1, 1, 3)))
+    seen = utils.prepare(utils.Obs(image=np.full((1, 1, 1, 3), 20, np.uint8)), moments).image / 255
     assert_allclose(seen, np.reshape([5, 1, 10], (1, 1, 3, 1)), 1e-5)
 
 

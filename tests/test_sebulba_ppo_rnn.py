@@ -23,8 +23,8 @@ def test_each_episode_is_played_from_a_clear_memory_that_also_values_its_final_o
     """Episodes of 7 steps in rollouts of 5, against each episode alone, one step at a time."""
     flags = f"--env-id toy_envs:Toy-v0 --num-envs 2 --num-steps 5 --cell {cell} --feed-reward --no-norm-obs"
     flags += " --shared-torso" if shared else ""
-    args, network, (policy, *_), deliveries = harness.rollouts("sebulba_ppo_rnn", flags, 3)
-    rollouts = [delivery.rollout for delivery in deliveries]
+    args, network, (policy, *_), collected = harness.rollouts("sebulba_ppo_rnn", flags, 3)
+    rollouts = [rollout for rollout, _ in collected]
     whole, apply = jax.tree.map(lambda *x: np.concatenate(x), *rollouts), jax.jit(network.apply)
     blank = rnn.no_past(args, SimpleNamespace(action_width=1), 2)
     for start in (0, 7):
@@ -47,14 +47,14 @@ def test_each_episode_is_played_from_a_clear_memory_that_also_values_its_final_o
 @pytest.mark.parametrize("lag", [0, 1])
 def test_the_ratio_is_1_until_the_policy_moves(lag, monkeypatch):
     """The whole learner, on each rollout, with the very policy that collected it."""
-    sent, errors, learn, send = [], [], rnn.learn_on_mesh, rnn.Actor.send
+    sent, errors, learn, collect = [], [], rnn.learn_on_mesh, rnn.Actor.collect
 
     def replay(mesh, args, network, state, rollout, *rest):
         metrics = learn(mesh, args, network, state._replace(policy=sent[len(errors)]), rollout, *rest)[1]
         errors.append((metrics["losses/approx_kl"], rollout.terminated[:-1].any()))
         return learn(mesh, args, network, state, rollout, *rest)
 
-    monkeypatch.setattr(rnn.Actor, "send", lambda actor, policy: (sent.append(policy), send(actor, policy)))
+    monkeypatch.setattr(rnn.Actor, "collect", lambda actor, own: sent.append(own) or collect(actor, own))
     monkeypatch.setattr(rnn, "learn_on_mesh", replay)
     flags = "--update-epochs 1 --num-minibatches 1 --learning-rate 0.03 --feed-reward --eval-episodes 0"
     result = call(f"{SHORT} {flags} --policy-lag {lag}")

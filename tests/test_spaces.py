@@ -97,7 +97,7 @@ def test_an_observation_has_each_frames_image_and_vector_and_the_newest_mask():
     spaces = spaces_of(env.observation_space, env.action_space, "info", np.ones(4), frames=2)
     first = spaces.observe({"camera": np.full((20, 20, 1), 2), "joints": [0.3]}, [1, 1, 0, 0])
     second = spaces.observe({"camera": np.full((20, 20, 1), 10), "joints": [-0.7]}, [1, 0, 0, 1])
-    vector, image, mask = ppo.prepare(spaces.follow(first, second), None)
+    vector, image, mask = utils.prepare(spaces.follow(first, second), None)
     assert image.shape == (1, 20, 20, 2) and (image == np.array([51, 255])).all()
     assert (vector == np.float32([[0.3, -0.7]])).all() and mask.tolist() == [[True, False, False, True]]
 

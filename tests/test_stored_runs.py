@@ -2,8 +2,8 @@
 
 `stored/format_N.tar.xz` is from the release of that format: a8d62b8 for 1, 23721b5 for 2, 74e20fa for 3 and
 d099365 for 4.
-Beside the folders, `runs.json` has what that release made of each: its flags, its last score, the actions of
-its policies in some episodes, and the losses of one more cycle. To keep the archives small, most units of
+Beside the folders, `runs.json` has what that release made of each: its flags, its last score, and the actions
+of its policies in some episodes. To keep the archives small, most units of
 each CNN were set to zero before training. `ppo_warm` began from `ppo`, and `ippo_opponents` from the policies
 that it plays against.
 """
@@ -62,7 +62,7 @@ def as_numbers(actions):
 
 @pytest.mark.releases
 @pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, capsys):
+def test_a_stored_run_acts_and_scores_as_in_its_release_and_learns_on(name, stored, capsys):
     run = RUNS[name]
     shutil.copytree(stored / name, "run")
     Path("ippo_own_policies").symlink_to(stored / "format_3/ippo_own_policies")
@@ -80,11 +80,11 @@ def test_a_stored_run_acts_scores_and_learns_on_as_in_its_release(name, stored, 
     assert contents("run") == before
 
     call(run["script"], f"--resume run --env-id {run['env_id']} --total-timesteps 640")
-    for tag, loss in run.get("next_losses", {}).items():
-        has_changed = tag == "losses/policy_norm" and "format_1" in name  # it counted the normaliser too
-        if not has_changed and not name.endswith("image_and_vector"):  # whose replay now holds a little more
-            assert dict(series("run", tag))[640] == pytest.approx(loss, rel=2e-3, abs=1e-5), tag
-    assert ("replay restored" in capsys.readouterr().out) == ("--save-replay" in run["flags"])
+    said = capsys.readouterr()
+    assert ("replay restored" in said.out) == ("--save-replay" in run["flags"])
+    assert (said.out + said.err).count("today's method") == 1
+    *_, (_, old_norm), (step, norm) = series("run", "losses/policy_norm")
+    assert step == 640 and np.isfinite(norm) and norm != old_norm
     assert Path("run/metrics.csv").read_bytes().startswith(before[Path("run/metrics.csv")])
     assert_one_curve("run")
 

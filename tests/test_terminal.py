@@ -47,9 +47,9 @@ def test_the_side_that_limits_a_run_is_that_of_its_last_cycles_and_not_of_a_warm
     sac = module_of("sac")
     receive = sac.receive
 
-    def with_known_waits(actors, run):
+    def with_known_waits(actors, futures, run):
         waits = {"time/actor_wait": 9.0 if run.step >= 30 * CYCLE else 0.0, "time/learner_wait": 1.0}
-        return receive(actors, run)[0], waits
+        return *receive(actors, futures, run)[:2], waits
 
     monkeypatch.setattr(sac, "receive", with_known_waits)
     call("sac", f"{QUICK['sac']} --total-timesteps {45 * CYCLE}")
@@ -74,9 +74,7 @@ def test_the_help_is_in_groups_and_explains_its_kinds(script, capsys):
         parsed(script, "--help")
     _, *parts = re.split(r"(?m)^\W*(\w+) options\W*$", capsys.readouterr().out)
     boxes = dict(zip(parts[::2], parts[1::2]))
-    assert (
-        list(boxes) == ["method", "env", "run", "evaluation", "device"][: 4 if script == "anakin_pqn" else 5]
-    )
+    assert list(boxes) == ["method", "env", "run", "evaluation", "device"]
     assert "--gamma" in boxes["method"] and "--env-id" in boxes["env"] and "discrete:" in boxes["method"]
 
 

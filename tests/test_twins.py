@@ -13,29 +13,21 @@ SEBULBA = set(QUICK) - set(IN_JAX)
 TEAMS = {TEAM, JAX_TEAM}
 ALL_PPO = {PPO, RNN, ANAKIN, *TEAMS}
 VERSIONS = {  # names with several meanings -> the groups of scripts that share one. All others have just one.
-    "Actor.run": [{PPO, RNN, TEAM}, {"sac", "r2d2"}],
-    "Actor.__init__": [{PPO, TEAM}],
-    "Actor.collect": [],
-    "coloured": [{PPO, RNN, TEAM}, {ANAKIN, JAX_TEAM}],
-    "Args Network Replay check learn learn_from_replay main": [],
-    "ActorCritic Batch Rollout build_network init_state learn_from_rollout update": [{PPO, ANAKIN}],
-    "act act_in_columns fast_act blank_state collect cycle init_agents noise_of": [],
-    "ActorState Recurrent as_one_team": [],
-    "Acted": [{PPO, RNN, TEAM}],
-    "LearnerState Policy make_optimizer normalised prepare": [ALL_PPO],
-    "Gaussian ppo_loss update_normalisers": [{PPO, RNN, ANAKIN}, TEAMS],
-    "batch_moments merge_obs_moments": [set(QUICK) - TEAMS, TEAMS],
-    "Encoder": [{*ALL_PPO, "r2d2"}],
-    "Delivery": [{PPO, RNN, TEAM}, {"sac", "r2d2"}],
+    "Args Network Recurrent Replay Actor.collect act as_one_team check collect cycle init_agents": [],
+    "learn learn_from_replay main": [],
+    "Acted Actor.__init__ choose": [{PPO, TEAM}],
+    "ActorCritic Rollout build_network init_state learn_from_rollout update": [{PPO, ANAKIN}],
+    "Batch": [{PPO, ANAKIN, TEAM}],
+    "LearnerState make_optimizer": [ALL_PPO],
+    "Gaussian ppo_loss": [{PPO, RNN, ANAKIN}, TEAMS],
+    "update_normalisers": [{PPO, RNN, ANAKIN}],
+    "Encoder Policy": [{*ALL_PPO, "r2d2"}],
     "learn_on_mesh with_defaults": [{PPO, RNN}],
     "train": [{PPO, RNN, TEAM}, {ANAKIN, JAX_TEAM}],
     "run_chunk": [{ANAKIN, JAX_TEAM}],
-    "choose": [{PPO, TEAM}],
-    "load_policy": [{PPO, RNN}, {ANAKIN, PQN}],
-    "draw_noise": [{PPO, RNN, "sac"}],
+    "load_policy": [{PPO, RNN, TEAM}, {ANAKIN, JAX_TEAM, PQN}],
+    "noise_of": [{PPO, RNN, ANAKIN, "sac"}, TEAMS],
     "player": [{PPO, "sac"}],
-    "first_state": [{PPO, "sac", "r2d2"}],
-    "saved_policy": [{PPO, RNN, "sac", "r2d2"}],
     "learner_mesh": [SEBULBA, {ANAKIN, JAX_TEAM}],
     "split_devices": [SEBULBA],
 }
@@ -65,11 +57,9 @@ def test_twins_are_word_for_word_alike(pair):
 
 
 @pytest.mark.parametrize("script", sorted(SEBULBA - {PPO}))
-@pytest.mark.parametrize("method", ["Actor.__init__", "Actor.run"])
-def test_every_actor_has_the_threading_of_ppos_in_the_same_order(script, method):
-    ppos_own = "carried_return", "colours", "moments"
-    lines = iter(definitions(script)[method])
-    threading = [line for line in definitions(PPO)[method] if not any(word in line for word in ppos_own)]
+def test_every_actor_begins_with_the_threading_of_ppos_in_the_same_order(script):
+    lines = iter(definitions(script)["Actor.__init__"])
+    threading = [line for line in definitions(PPO)["Actor.__init__"] if "carried_return" not in line]
     assert [line for line in threading if line not in lines] == []
 
 
@@ -86,8 +76,9 @@ OWN_DEFAULTS = {
         "continuous": "num_minibatches learning_rate",  # a minibatch is whole sequences, so it has fewer
     },
     TEAM: {
-        # CleanRL's settings are for Atari, whose rewards are clipped; and teams' images are slow to draw.
-        "pixels": f"{TEAMS_OWN} total_timesteps eval_every norm_reward clip_vloss policy_lag",
+        # Those for one agent are tuned on Atari, whose rewards are clipped; teams' images are slow to draw.
+        "pixels": f"{TEAMS_OWN} total_timesteps eval_every norm_reward policy_lag num_envs num_steps "
+        "update_epochs learning_rate clip_coef gae_lambda",
         # Many envs with a short rollout spread the cost of each exchange with a worker.
         "discrete": f"{TEAMS_OWN} total_timesteps eval_every num_envs num_steps learning_rate",
         "continuous": TEAMS_OWN,
@@ -100,4 +91,4 @@ OWN_DEFAULTS = {
 def test_the_ppo_scripts_have_the_same_defaults_but_for_a_reason(script, kind):
     ours, theirs = defaults_of(PPO, kind), defaults_of(script, kind)
     differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
-    assert differing - {"env_id"} == set(OWN_DEFAULTS[script].get(kind, "").split())
+    assert differing - {"env_id", "norm_obs"} == set(OWN_DEFAULTS[script].get(kind, "").split())

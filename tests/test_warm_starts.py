@@ -84,8 +84,8 @@ def test_off_policy_scripts_fill_their_replay_with_the_loaded_policy():
     state.policy.head["params"]["Dense_2"]["bias"] += np.float32([0, 100])  # always the second action
     for args.init_from, actions in [(None, {0, 1}), ("source", {1})]:
         with sac.start_actors(args, env, 0) as (actor,):
-            actor.send(state.policy)
-            assert set(actor.deliveries.get(timeout=60).rollout.action.flat) == actions
+            rollout, _ = actor.submit(actor.collect, state.policy).result(60)
+            assert set(rollout.action.flat) == actions
     assert rollouts("r2d2", f"{QUICK['r2d2']} --init-from source", 0)[0].epsilon_decay_steps == 0
 
 

@@ -119,9 +119,10 @@ class TwoPoles(gym.Env):
         self.env, self.render_mode = gym.make("CartPole-v1", render_mode=render_mode), render_mode
         self.observation_space = Tuple([self.env.observation_space] * 2)
         self.action_space = Tuple([self.env.action_space] * 2)
-        self.render, self.turn = self.env.render, 0
+        self.render = self.env.render
 
     def reset(self, *, seed=None, options=None):
+        self.turn = 0
         return (self.env.reset(seed=seed)[0],) * 2, {}
 
     def step(self, action):

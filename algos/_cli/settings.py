@@ -62,6 +62,7 @@ def read_setting(folder: Path, plotted: list[Path], depth: int = 0) -> Setting:
     ]
     flags = {name: x for name, x in saved.items() if name not in BOOKKEEPING}
     flags["obs_layout"] = flags["obs_layout"].replace("format-1", "auto")  # which read nearly all envs alike
+    flags["preset"] = flags["preset"].replace("textbook", "default")
     flags |= {"(code)": code_of(folder), "(after)": ", ".join(tasks)}
     given = {name.partition(".")[0] for name in saved.get("given", flags)} | {"preset", "(code)", "(after)"}
 

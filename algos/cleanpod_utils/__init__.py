@@ -38,8 +38,16 @@ from .envs.spaces import Obs, Spaces, Step
 from .envs.team_spaces import TeamSpaces
 from .envs.wrappers import without_normalisers
 
+# What several methods use: running moments, the rings of a replay, and held random actions.
+from .learn.moments import Moments, batch_moments, merge_moments, no_moments, standardise, update_moments
+from .learn.moments import channels_last, no_obs_moments, normalised, prepare, update_obs_moments
+from .learn.moments import returns_so_far
+from .learn.replay import make_rings, stored_form
+from .learn.held_noise import HeldNoise
+
 # The run folder.
 from .run.checkpoints import Checkpoint, load_checkpoint
+from .run.loading import load_policy, saved_policy, state_shapes
 from .run.run import Hook, Run
 from .run.warm_start import require_as_begun, warm_start
 
@@ -60,7 +68,8 @@ from .errors import UsageError, require
 from .machine.limits import bytes_of, require_memory, require_multiple
 
 # Arrays and devices.
-from .arrays import Array, Tree, named_leaves
+from .arrays import Array, Tree, merge_axes, named_leaves, stack, take
 from .run.advice import require_finite
-from .machine.calls import bind, quick_jit  # jit with cheaper calls; jit that compiles sooner, for set-up
+from .machine.calls import bind, bind_and_fetch  # jit with cheaper calls
+from .machine.calls import quick_jit  # jit that compiles sooner, for set-up
 from .machine.cpu import can_use_cpu, fit_threads, make_cpu_devices

@@ -1,6 +1,6 @@
 """Trees of arrays: the names of their leaves, and the check that those are finite."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,3 +49,18 @@ def is_finite(tree: Tree) -> Array:
 
 def first_not_finite(arrays: Mapping[str, Array]) -> str | None:
     return next((name for name, x in floats_of(arrays).items() if not np.isfinite(x).all()), None)
+
+
+def take(tree: Tree, index: object) -> Tree:
+    """Indexes each array of a tree."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def merge_axes(tree: Tree) -> Tree:
+    """Reshapes each array of a tree from [A, B, ...] to [A * B, ...]."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
+
+
+def stack(rows: Sequence[Tree]) -> Tree:
+    """Stacks a list of T trees into one, [T, ...]. What is on a device stays there."""
+    return jax.tree.map(lambda *x: jnp.stack(x) if isinstance(x[0], jax.Array) else np.array(x), *rows)

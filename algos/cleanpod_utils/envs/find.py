@@ -115,7 +115,11 @@ def find_env(
     if offer.normalisers:
         print(f"normalising wrappers are taken off, for {' and '.join(map(spelled, offer.normalisers))}")
     env = dataclasses.replace(env, normalisers=offer.normalisers)
-    return dataclasses.replace(args, action_mask=bool(env.spaces.mask)), env
+    taken_over = [flag for flag in offer.normalisers if flag in vars(args) and flag not in args.given]
+    found: Any = dict.fromkeys(taken_over, True) | {
+        "given": (*args.given, *taken_over)
+    }  # so that no preset wins
+    return dataclasses.replace(args, action_mask=bool(env.spaces.mask), **found), env
 
 
 def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -27,6 +28,7 @@ class JaxEnvs(NamedTuple):
     obs: Obs  # to act on
     returns: Array  # of the episode so far
     length: Array
+    carried: Tree = None  # whatever a script keeps for each env, such as a memory
 
 
 def has_ended(step: Step) -> Array:
@@ -70,11 +72,15 @@ class JaxEnv:
         obs, state = jax.vmap(self.first_reset)(jax.random.split(key, count))
         return JaxEnvs(state, obs, jnp.zeros((count, *self.reward_shape)), jnp.zeros(count))
 
-    def draw(self, key: Array, steps: int, count: int) -> Tree:
-        """For each step of `count` envs, the keys and first states that `advance` needs."""
+    def draw(self, key: Array, steps: int, count: int, share: Callable[[Array], Array] = lambda x: x) -> Tree:
+        """Returns the keys and first states that `advance` needs, for each step of `count` envs.
+
+        `share` picks one device's envs from an array [steps, count, ...].
+        """
         step_key, reset_key = jax.random.split(key)
         reset_keys = jax.random.split(reset_key, (steps, math.ceil(count / self.steps_per_reset)))
-        return jax.random.split(step_key, (steps, count)), jax.vmap(jax.vmap(self.reset))(reset_keys)
+        reset_keys = share(reset_keys) if self.steps_per_reset == 1 else reset_keys
+        return share(jax.random.split(step_key, (steps, count))), jax.vmap(jax.vmap(self.reset))(reset_keys)
 
     def advance(self, drawn: Tree, envs: JaxEnvs, action: Array) -> tuple[JaxEnvs, Step, dict[str, Array]]:
         """The envs after the actions [B, K], the step, and the `sums` of the episodes that ended in it.
@@ -87,9 +93,8 @@ class JaxEnv:
         state, step, info = jax.vmap(self.step)(keys, envs.env_state, action, firsts)
         ended = jax.vmap(has_ended)(step)
         returns = envs.returns + step.reward
-        after = JaxEnvs(
-            state, step.obs, jnp.where(ended, 0, returns.T).T, jnp.where(ended, 0, envs.length + 1)
-        )
+        length = jnp.where(ended, 0, envs.length + 1)
+        after = JaxEnvs(state, step.obs, jnp.where(ended, 0, returns.T).T, length, envs.carried)
         return after, step, self.sums(ended, returns, envs.length + 1, info)
 
     def scores(self, returns: Array, length: Array, info: dict[str, Array]) -> dict[str, Array]:

@@ -118,6 +118,9 @@ class Spaces:
         self.blank_obs = self.encode(zeros, self.all_legal if self.mask else None)
         self.blank_obs = jax.tree.map(lambda x: x if x.dtype == bool else 0 * x, self.blank_obs)
 
+    def __hash__(self) -> int:  # so that `jit` can take it as a constant
+        return hash(repr(self))
+
     def as_trained(self, saved: "Spaces") -> "Spaces":
         """The spaces with which a saved network reads this env, unless that differs in more than order."""
 

@@ -96,6 +96,9 @@ class TeamSpaces:
         members = [dataclasses.asdict(own) for own in each]
         return cls(agents, members, state_size if centralized else 0, centralized and not state_size, **known)
 
+    def __hash__(self) -> int:  # so that `jit` can take it as a constant
+        return hash(repr(self))
+
     def as_trained(self, saved: "TeamSpaces") -> "TeamSpaces":
         """The spaces with which a saved network reads this env, unless that differs in more than order."""
         cure = "give an env with the spaces that the run was trained on"

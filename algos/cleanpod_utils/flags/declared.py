@@ -37,7 +37,7 @@ class BaseArgs:
     action_mask: bool = AUTO  # take only actions that the env's mask allows; by default if it has one
     obs_layout: Literal[Layout, "format-1"] = "auto"  # how to read a 2-D or 3-D Box
     seed: Annotated[int, (0, 2**31 - 1)] = 1  # of the network, the envs and all noise
-    total_timesteps: Count = AUTO  # env steps over all envs, rounded up to a whole cycle
+    total_timesteps: Count = 1_000_000  # env steps over all envs, rounded up to a whole cycle
     num_envs: Count = AUTO
 
     exp_name: str = AUTO  # names the run; by default after the script
@@ -45,7 +45,7 @@ class BaseArgs:
     resume: str | None = None  # go on with the run in this folder; flags given beside it win
     auto_resume: bool = False  # with --run-dir: start, or go on if the run exists
     init_from: str | None = None  # start a new run from the networks and normalisers in this folder
-    checkpoint_every: Steps = AUTO  # steps; also at the end, on a signal and at each best evaluation
+    checkpoint_every: Steps = 100_000  # steps; also at the end, on a signal and at each best evaluation
 
     evaluate: str | None = None  # play the policy saved in this folder and train nothing
     best: bool = False  # with --evaluate or --init-from: the best policy instead of the latest
@@ -53,7 +53,7 @@ class BaseArgs:
     deterministic: bool = False  # evaluate with the most likely or best action, never a random one
     eval_episodes: Annotated[int, (0, 100_000)] = 10  # per evaluation; 0 turns it off
     eval_envs: Annotated[int, (1, 10_000)] = AUTO  # that play at once: 100, but 1 of an env in Python
-    eval_every: Steps = AUTO  # steps; also before training and at the end
+    eval_every: Steps = 100_000  # steps; also before training and at the end
     eval_max_steps: Annotated[int, (1, 10**9)] = 27_000  # an evaluation episode is cut off here
     target_return: float | None = None  # stop when an evaluation reaches this
     patience: Count | None = None  # stop after this many evaluations in a row without a higher score
@@ -67,7 +67,7 @@ class BaseArgs:
     sources: dict[str, Any] = field(default_factory=dict)  # no flag: which runs they named; see sources.py
 
     # These are flags only in RunArgs.
-    preset = "textbook"
+    preset = "default"
     num_processes = 1
     process_id = 0
 
@@ -82,7 +82,7 @@ class BaseArgs:
 class RunArgs(BaseArgs):
     """Of a script that has presets, and spreads over devices and processes."""
 
-    preset: str = "textbook"
+    preset: str = "default"
     learner_device_ids: tuple[int, ...] = AUTO  # by default all that share the work; virtual on a CPU
 
     coordinator: str | None = None  # HOST:PORT of process 0, to run as one job over several processes

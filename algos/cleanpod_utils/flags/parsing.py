@@ -97,7 +97,7 @@ def in_groups(keys: dict[str, Any], defaults: Defaults) -> Any:
     for name, kind in keys.items():
         groups[next((group for group in GROUPS if name in GROUPS[group].split()), "method")][name] = kind
     kinds = "; ".join(f"{kind}: {KINDS[kind]}" for kind in defaults.get("kind", ()) if kind in KINDS)
-    legend = {"method": f"{CYCLE} Some defaults depend on the kind of env. {kinds}."}
+    legend = {"method": f"{CYCLE} Some defaults depend on the kind of env. {kinds}." if kinds else CYCLE}
     return as_dict(
         {
             group: Annotated[as_dict(own), tyro.conf.arg(help=legend.get(group))]
@@ -108,7 +108,7 @@ def in_groups(keys: dict[str, Any], defaults: Defaults) -> Any:
 
 
 def parse_flags(
-    cls: type[Args], argv: Sequence[str], defaults: Defaults, presets: Mapping[str, Any] = {}
+    cls: type[Args], argv: Sequence[str], defaults: Mapping[str, Any] = {}, presets: Mapping[str, Any] = {}
 ) -> Args:
     registry = ConstructorRegistry()
     registry.primitive_rule(lambda info: COUNT if info.type is int else None)

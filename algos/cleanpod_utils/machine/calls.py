@@ -24,6 +24,32 @@ def bind(function: Callable[..., Any], network: Hashable, policy: Tree) -> Calla
     return functools.partial(compiled(function, network, tree, None), leaves)
 
 
+def bind_and_fetch(act: Callable[..., Any], network: Hashable, policy: Tree, kind: Any) -> Callable[..., Any]:
+    """Is as `bind`, but brings the result to the host as one array, since each costs as much as the maths.
+
+    `act` returns the NamedTuple `kind`. Its fields before `action` have one number for each env, and those
+    after it stay on the device. All that is fetched becomes float32, even an index.
+    """
+    count = kind._fields.index("action")
+    packed = bind(in_columns(act, count), network, policy)
+
+    def call(*inputs: Tree) -> Any:
+        columns, rest = packed(*inputs)
+        columns = np.asarray(columns)
+        return kind(*[columns[..., n] for n in range(count)], columns[..., count:], *rest)
+
+    return call
+
+
+@functools.cache
+def in_columns(act: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def packed(*inputs: Tree) -> Any:
+        acted = act(*inputs)
+        return jnp.concatenate([*(x[..., None] for x in acted[:count]), acted[count]], -1), acted[count + 1 :]
+
+    return packed
+
+
 @jax.jit
 def as_one(leaves: list[jax.Array]) -> jax.Array:
     return jnp.concatenate([x.ravel() for x in leaves])

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +18,9 @@ from ..flags.declared import EVAL_ENVS, JaxArgs
 from ..flags.tracing import traced
 from ..machine.calls import quick_jit
 from .evaluation import Evaluation, of_seat, with_short_tags
-from .policy import Noise, Player
+from .policy import MakePlayer, Noise, Player
 from .seeds import over_seeds, seeds_of
 from .video import recording
-
-MakePlayer = Callable[
-    [Any, Any, Tree, bool], Player
-]  # a script's player(args, spaces, policy, deterministic)
 
 
 class Game(NamedTuple):

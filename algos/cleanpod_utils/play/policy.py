@@ -23,6 +23,11 @@ class Noise:
     def __call__(self, rngs: Sequence[np.random.Generator]) -> np.ndarray:
         return np.array([getattr(rng, self.distribution)(size=self.shape) for rng in rngs], np.float32)
 
+    def for_steps(self, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
+        """Returns [steps, envs, ...]. Each env has its own stream, so threads cannot change an action."""
+        draws = [getattr(rng, self.distribution)(size=(steps, *self.shape)) for rng in rngs]
+        return np.stack(draws, axis=1, dtype=np.float32)
+
     def draw(self, key: Array, *leading: int) -> Array:
         return getattr(jax.random, self.distribution)(key, (*leading, *self.shape))
 
@@ -43,6 +48,11 @@ class Player(NamedTuple):
 
     def blank_memory(self, count: int) -> Tree:
         return jax.tree.map(lambda x: x.repeat(count, axis=0), self.memory)
+
+
+MakePlayer = Callable[
+    [Any, Any, Tree, bool], Player
+]  # a script's player(args, spaces, policy, deterministic)
 
 
 class Kept(NamedTuple):

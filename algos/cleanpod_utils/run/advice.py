@@ -25,8 +25,8 @@ def layout(args: BaseArgs) -> list[str]:
         lines.append(f"actors: {args.num_envs} envs, {threads}, policy lag {args.policy_lag}")
     if isinstance(args, CnnArgs) and args.bfloat16 is not None:
         lines.append(f"the CNN trains in {'bfloat16' if args.bfloat16 else 'float32'}")
-    is_textbook = isinstance(args, RunArgs) and args.preset == "textbook"
-    if jax.default_backend() == "gpu" and is_textbook and not args.resume:
+    is_default = isinstance(args, RunArgs) and args.preset == type(args).preset
+    if jax.default_backend() == "gpu" and is_default and not args.resume:
         lines.append("hint: the defaults are sized for a CPU, and may leave this GPU idle; try --preset gpu")
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi") and "JAX_PLATFORMS" not in os.environ:
         cure = "on Windows it needs WSL2" if sys.platform == "win32" else "try: pip install 'jax[cuda12]'"

@@ -22,7 +22,7 @@ from ..flags.declared import LAUNCH, Args
 from ..machine import cpu
 from . import migrations
 
-FORMAT = 4  # of the run folder
+FORMAT = 5  # of the run folder
 KEPT = 3  # of the latest checkpoints, beside the best
 
 State = TypeVar("State")
@@ -52,7 +52,7 @@ class Checkpoint(NamedTuple):
     def restore(self, template: State, path: str = "") -> State:
         """The saved state, or its part at a path such as "policy/", in the structure of `template`."""
         wanted = {path + name: x for name, x in named_leaves(template).items()}
-        arrays = migrations.upgrade_moments(self.arrays, wanted)
+        arrays = migrations.upgrade_actors(migrations.upgrade_moments(self.arrays, wanted), wanted)
         saved = {name: x for name, x in arrays.items() if name.startswith(path)}
         for name in sorted(wanted.keys() | saved.keys()):
             before = saved[name].shape if name in saved else "absent"
@@ -74,6 +74,8 @@ def args_from(cls: Any, saved: dict[str, Any]) -> Any:
         values[name] = (
             args_from(kinds[name], saved[name]) if is_nested else as_typed(saved[name], kinds[name])
         )
+    if values.get("preset") == "textbook":  # what the default preset was called before format 5
+        del values["preset"]
     return cls(**values)
 
 

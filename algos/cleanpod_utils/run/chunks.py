@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from ..arrays import Array, Tree
 from ..envs import watch
@@ -15,7 +16,8 @@ from ..errors import require
 from ..flags.declared import JaxArgs
 from ..machine.cpu import fit_threads
 from ..machine.limits import bytes_of
-from ..play.on_device import MakePlayer, evaluate_on_device
+from ..play.on_device import evaluate_on_device
+from ..play.policy import MakePlayer
 from ..play.seeds import Agents, Sums, over_seeds, seeds_of
 from .advice import not_finite
 from .checkpoints import Checkpoint
@@ -35,9 +37,14 @@ def fit_threads_to_env(args: JaxArgs, env: JaxEnv, rows: int, hidden_sizes: Sequ
 
 
 def next_chunk(args: JaxArgs, run: Run[Agents]) -> tuple[int, int]:
-    """Its first cycle, and the number of cycles up to the next row of the log, evaluation or checkpoint."""
+    """Returns the next cycle's number, and how many lie before the next log row, evaluation or checkpoint.
+
+    By default a row takes under a second on a CPU, yet a curve has 100. It is not timed, so logs repeat.
+    """
     cycle_steps = args.num_envs * args.num_steps
-    periods = [n for n in (args.chunk_cycles * cycle_steps, args.checkpoint_every, args.eval_every) if n]
+    work = optax.tree.size(run.state.learner.policy) * cycle_steps
+    cycles = args.chunk_cycles or max(1, min(250_000_000 // work, args.total_timesteps // cycle_steps // 100))
+    periods = [n for n in (cycles * cycle_steps, args.checkpoint_every, args.eval_every) if n]
     next_visit = min(args.total_timesteps, *((run.step // n + 1) * n for n in periods))
     return run.step // cycle_steps, math.ceil((next_visit - run.step) / cycle_steps)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import SaveError, UsageError
-from ..flags.declared import Args, Defaults, spelled
+from ..flags.declared import Args, spelled
 from ..flags.parsing import parse_flags
 from ..machine import jobs, stops, terminal
 
@@ -56,7 +56,10 @@ def leave_on_ctrl_c(ignored: Any) -> None:
 
 
 def cli(
-    main: Callable[[Args], object], cls: type[Args], defaults: Defaults, presets: Mapping[str, Any] = {}
+    main: Callable[[Args], object],
+    cls: type[Args],
+    defaults: Mapping[str, Any] = {},
+    presets: Mapping[str, Any] = {},
 ) -> None:
     """Calls `main` with the flags of the command line, and exits."""
     stops.owns_process = True

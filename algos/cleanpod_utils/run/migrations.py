@@ -16,19 +16,13 @@ from ..arrays import named_leaves
 from ..envs.spaces import Obs, Spaces
 
 Arrays = dict[str, np.ndarray]
-AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values that do what was done without them
+AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values under which an older run acts as it did
     "obs_layout": "format-1",
     "preset": "textbook",
     "frame_stack": 1,
     "cross_q": False,
     "motion_gain": 0.0,
     "norm_obs": False,
-    "magnify_rare": True,
-    "backup_entropy": True,
-    "min_q": True,
-    "huber": False,
-    "hold_noise": 1,
-    "init_std": 1.0,
     "keep_normalisers": True,
     "policy_per_agent": False,
     "opponents": [],
@@ -36,19 +30,13 @@ AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values that do w
     "eval_opponent_policy": "self",
     "zero_sum": False,
     "sources": {},
-    "damp_outliers": True,
-    "noise_colour": 0.0,
-    "hold_every": 1,
-    "cut_traces": False,
 }
 STRIDES = {"Conv_0": 4, "Conv_1": 2}
 
 
 def upgrade_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """A run from before a flag goes on as it was. Teams always had masks."""
+    """Fills in the flags that a run is too old to have. Teams always had masks."""
     flags = AS_BEFORE | {"action_mask": "team_reward" in flags} | flags
-    if "team_reward" in flags:
-        flags.setdefault("norm_per_agent", flags["policy_per_agent"])
     if flags.get("eval_envs") == 100 and "eval_envs" not in flags.get("given", ()):
         flags["eval_envs"] = None  # that was the default for every env
     if isinstance(flags["opponents"], list):  # which were saved in the order that they were given in
@@ -98,6 +86,23 @@ def upgrade_moments(arrays: Arrays, wanted: Arrays) -> Arrays:
             arrays |= {
                 group + name: np.zeros(shape, np.float32) for name in ("mean", "var", "total", "active")
             }
+    return arrays
+
+
+def upgrade_actors(arrays: Arrays, wanted: Arrays) -> Arrays:
+    """Before format 5, each Anakin PPO script had its own record of its envs, with a key for each."""
+    if "actors/key" not in arrays or "actors/key" in wanted:
+        return arrays
+    arrays = {name: x for name, x in arrays.items() if name != "actors/key"}
+    if "actors/sums" in arrays:
+        so_far, arrays["actors/returns"], arrays["actors/length"] = np.moveaxis(
+            arrays.pop("actors/sums"), -1, 0
+        )
+        return arrays | {"actors/carried": so_far}
+    arrays["actors/length"] = arrays["actors/length"].astype(np.float32)
+    arrays["actors/carried/return_so_far"] = arrays.pop("actors/carried_return")
+    if "actors/memory" in arrays:
+        arrays["actors/carried/memory"] = arrays.pop("actors/memory")
     return arrays
 
 

@@ -33,6 +33,8 @@ def save_replay(path: Path, arrays: Arrays) -> None:
 def read_pieces(archive: Any, arrays: Arrays) -> None:
     for key in set(archive) - {"layout"}:
         name, _, start = key.rpartition("/")
+        if name not in arrays:
+            continue
         piece = archive[key]
         columns = {field: piece[field] for field in piece.dtype.names or ()} or {name: piece}
         if bad := first_not_finite(columns):
@@ -64,7 +66,8 @@ def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
         file = path.open("rb")
     try:
         with file, np.load(file, allow_pickle=False) as archive:
-            if archive["layout"].item() == layout_of(arrays):
+            # It may have more arrays, as R2D2's of format 4 does.
+            if json.loads(layout_of(arrays)).items() <= json.loads(archive["layout"].item()).items():
                 read_pieces(archive, arrays)
             else:
                 require(

@@ -14,6 +14,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsFloat
@@ -28,6 +29,7 @@ from ..errors import SaveError, require, warn
 from ..files import free_name, to_json
 from ..flags.declared import OPTIONS, BaseArgs, HostArgs
 from ..flags.saving import env_of, is_plain, saved_form
+from ..learn.moments import forget_counts
 from ..machine import jobs, terminal
 from ..machine.calls import quick_jit
 from ..machine.rngs import seeded_global_rngs
@@ -78,7 +80,7 @@ class Run(Generic[State]):
         on_evaluation: Hook = None,
         replay: dict[str, np.ndarray] | None = None,
         save_replay: bool = False,
-        for_new_env: Callable[[State], State] = lambda state: state,
+        for_new_env: Callable[[State], State] = forget_counts,
     ) -> None:
         lacks = f"{Path(script).name} does not handle"
         require(not args.evaluate, f"{lacks} --evaluate; its main must do that in the place of a Run.")
@@ -231,6 +233,16 @@ class Run(Generic[State]):
         if self.signals.number and self.args.num_processes == 1:
             raise Stopped
 
+    def wait_for(self, futures: Sequence[Future[Any]]) -> list[Any]:
+        """Returns the results of the actors' futures. It raises at once if one fails, or at a signal."""
+        waiting = set(futures)
+        while waiting:
+            done, waiting = wait(waiting, timeout=0.1, return_when=FIRST_EXCEPTION)
+            self.raise_if_stopped()
+            for error in filter(None, map(Future.exception, done)):
+                raise RuntimeError(f"an actor failed after step {self.step}") from error
+        return [future.result() for future in futures]
+
     def say(self, message: str, passing: bool = False) -> None:
         try:
             if self.leads:
@@ -311,6 +323,8 @@ class Run(Generic[State]):
     def restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         meta = checkpoint.meta
         fresh: Any = self.state
+        if meta["format"] < checkpoints.FORMAT:
+            self.say("an earlier release wrote this run; it goes on with today's method")
         if isinstance(fresh, Agents) and task_of(meta["args"], True) != task_of(saved_form(self.args), True):
             checkpoint = checkpoint.with_part("actors/", fresh.actors)
         self.state = checkpoint.restore(self.state)

@@ -10,6 +10,7 @@ import numpy as np
 from ..arrays import named_leaves
 from ..errors import require, warn
 from ..flags.declared import Args, BaseArgs, spelled
+from ..learn.moments import forget_counts
 from ..machine import jobs
 from . import migrations, sources
 from .checkpoints import Checkpoint, State
@@ -108,4 +109,4 @@ def warm_start(
     jobs.from_leader(load)
     if not agents:
         return state
-    return jax.tree.map(lambda *x: np.stack(x), *agents) if seeds else agents[0]
+    return forget_counts(jax.tree.map(lambda *x: np.stack(x), *agents) if seeds else agents[0])

@@ -52,7 +52,7 @@ class Args(utils.JaxArgs, utils.OpponentArgs, utils.RunArgs, utils.CnnArgs):  # 
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = False  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
@@ -81,6 +81,7 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          4),
     "learning_rate":    (2.5e-4,    2e-3,       1e-3),
     "clip_coef":        (0.1,       0.2,        0.2),
+    "clip_vloss":       (False,     False,      False),
     "damp_outliers":    (True,      False,      False),
     "max_grad_norm":    (0.5,       5.0,        5.0),
     "ent_coef":         (0.01,      0.01,       0.0),
@@ -112,7 +113,7 @@ PRESETS = {  # what each changes of the defaults
 
 
 class Categorical(NamedTuple):
-    """K independent choices among A options each. K is 1 unless the env's action has several parts."""
+    """Makes K independent choices among A options each. K is 1 unless the action has several parts."""
 
     logits: Array  # [B, K, A]; an action is an index for each choice, [B, K]
 
@@ -151,7 +152,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
@@ -173,7 +174,7 @@ class Encoder(nn.Module):
 
 
 def lstm_step(memory: Array, drive: Array, own: Array) -> Array:
-    """[output | cell] -> the same after a step. The gates sum the input's `drive` and its `own`."""
+    """Advances a memory [output | cell] by a step. The gates sum the input's `drive` and its `own`."""
     _, cell = jnp.split(memory, 2, axis=-1)
     write, keep, new, show = jnp.split(drive + own, 4, axis=-1)
     cell = nn.sigmoid(keep + 1) * cell + nn.sigmoid(write) * nn.tanh(new)  # + 1: it starts out remembering
@@ -193,7 +194,7 @@ class Recurrent(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, first: Array, memory: Array) -> tuple[Array, Array]:
-        """[T * B, F], step by step, and the memory before, [B, M] -> the outputs and the memory after."""
+        """Maps inputs [T * B, F] and a memory [B, M] to the outputs and the memory after them."""
         cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
         drives = nn.Dense(gates * self.size, kernel_init=orthogonal())(x)  # for all steps at once
         kernel = self.param("recurrent_kernel", orthogonal(), (self.size, gates * self.size))
@@ -227,7 +228,7 @@ class ActorCritic(nn.Module):
     def __call__(
         self, obs: utils.Obs, first: Array, memory: Array
     ) -> tuple[Categorical | Gaussian, Array, Array]:
-        """The action distribution and the value of prepared observations [T * B], and the memory after them.
+        """Returns the action distribution, the value and the last memory, for observations [T * B].
 
         A row is one agent's. Its memory [B, M] is cleared where a step is the `first` of an episode.
         """
@@ -253,7 +254,7 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+    """Reshapes [B, K * A] to [B, K, A], and gives an illegal action no chance.
 
     Several choices always have a mask: it pads those with fewer options, and its shape gives A.
     """
@@ -289,14 +290,14 @@ def blank_memory(network: ActorCritic, *leading: int) -> Array:
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     params: optax.Params
     obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
-    """[T, B, N, ...]: T steps of N agents in each of B envs."""
+    """Holds T steps of N agents in each of B envs, [T, B, N, ...]."""
 
     obs: utils.Obs  # not yet prepared. Its mask allows nothing to an opponent, or an agent that has left
     first: Array  # of an episode
@@ -312,7 +313,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[T * N, ...]: N whole sequences to learn from."""
+    """Holds N whole sequences to learn from, [T * N, ...]."""
 
     obs: utils.Obs  # prepared
     first: Array
@@ -336,7 +337,7 @@ def present_mean(x: Array, obs: utils.Obs) -> Array:
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
-    """A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
+    """Returns A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
 
     A termination has no future value; a time limit has. Either one ends the sum.
     """
@@ -354,7 +355,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
 
 # In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
-    """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
+    """Returns -min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and its metrics."""
     mean = functools.partial(present_mean, obs=batch.obs)
     log_ratio = dist.log_prob(batch.action) - batch.log_prob
     ratio = jnp.exp(log_ratio)
@@ -402,7 +403,7 @@ def noise_of(spaces: utils.TeamSpaces) -> utils.Noise:
 def act(
     network: ActorCritic, policy: Policy, obs: utils.Obs, first: Array, memory: Array, noise: Array
 ) -> Acted:
-    """[B, N, ...]"""
+    """Chooses an action for each agent in each env, [B, N, ...]."""
 
     def act_in_rows(params: optax.Params, obs: utils.Obs, first: Array, memory: Array, noise: Array) -> Acted:
         dist, value, memory = network.apply(params, obs, first, memory)
@@ -419,7 +420,7 @@ def act(
 
 
 def as_one_team(rollout: Rollout) -> Rollout:
-    """Each agent earns the sum of all rewards, until the last one's episode ends.
+    """Gives each agent the sum of all rewards, until the last one's episode ends.
 
     For one that has left, the mean value of those that stay stands in: they all foresee the same return.
     """
@@ -497,14 +498,14 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    """Returns Adam without its learning rate. It works on one flat vector, which is faster."""
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
 @functools.partial(utils.quick_jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
-    """Each agent has its own normalisers, [N, ...], and with --policy-per-agent its own of everything."""
+    """Gives each agent its own normalisers, [N, ...], and with --policy-per-agent its own networks too."""
     network = build_network(args, spaces)
     obs = utils.channels_last(utils.merge_axes(spaces.blank_obs))
     agents = len(spaces.agents)
@@ -529,7 +530,7 @@ def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState
 
 
 def shuffle(key: Array, args: Args, total_rows: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
+    """Returns this device's rows for each update, [updates, rows]. Each epoch uses each row once.
 
     The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
     share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
@@ -549,7 +550,7 @@ def shuffle(key: Array, args: Args, total_rows: int) -> Array:
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step on a minibatch, of which each device has a share."""
+    """Takes one gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
         moments = utils.batch_moments(batch.advantage, is_present(batch.obs))
         batch = batch._replace(advantage=utils.standardise(batch.advantage, moments))
@@ -594,7 +595,7 @@ def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
 
 
 def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
-    """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
+    """Centres advantages on their `own` mean, and divides them by the deviation of the last 30 cycles or so.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
@@ -613,7 +614,7 @@ def learn_from_rollout(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs.
+    """Makes one cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
@@ -661,7 +662,7 @@ def learn_as_agents(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """`learn_from_rollout` for all agents together, or for each as a team of one."""
+    """Calls `learn_from_rollout` for all agents together, or for each as a team of one."""
     state = update_normalisers(args, network, state, rollout)
     learn = functools.partial(learn_from_rollout, args, network, progress=progress)
     if not network.policy_per_agent:
@@ -709,7 +710,7 @@ def cycle(
 def run_chunk(
     args: Args, env: utils.JaxEnv, mesh: Mesh, agents: utils.Agents, first: int, count: int
 ) -> tuple[utils.Agents, utils.Tree]:
-    """`count` cycles from the cycle `first` on, with each seed's sums of their metrics and episodes."""
+    """Runs `count` cycles from the cycle `first` on, and sums each seed's metrics and episodes."""
 
     def on_device(
         args: Args, agents: utils.Agents, first: int, count: int
@@ -745,13 +746,13 @@ def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
 def choose(
     network: ActorCritic, policy: Policy, memory: Array, obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[Array, Array]:
-    """A step of a `Player`. This one has no use for the last reward."""
+    """Takes a step of the `Player`, which has no use for the last reward."""
     acted = act(network, policy, obs, np.zeros(noise.shape[:2], bool), memory, noise)
     return acted.memory, acted.action
 
 
 def player(args: Args, spaces: utils.TeamSpaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How one seed's agents play: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     network = build_network(args, spaces, training=False)
     return utils.Player(
         choose=functools.partial(choose, network, policy),
@@ -786,7 +787,7 @@ def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
 
 
 def split_devices(args: Args) -> Args:
-    """Unless ids were given, takes the most devices that each get a seed, or 4 envs of a minibatch."""
+    """Takes the most devices that each get a seed or 4 envs of a minibatch, unless ids were given."""
 
     def can_share(devices: int) -> bool:
         per_seed = devices // math.gcd(args.num_seeds, devices) * args.num_processes
@@ -798,21 +799,21 @@ def split_devices(args: Args) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Devices share out the seeds first, which needs no communication, and then each seed's envs."""
+    """Spreads the seeds over the devices first, which needs no communication, and then each seed's envs."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     grid = np.reshape(devices, (math.gcd(args.num_seeds, len(devices)), -1))
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 def check(args: Args, env: utils.JaxEnv) -> None:
-    """What this method needs of its flags."""
-    cure = "a centralised critic needs a torso of its own; leave out --shared-torso."
-    utils.require(not (args.centralized_critic and args.shared_torso), cure)
+    """Refuses flags that this method cannot work with."""
+    hint = "a centralised critic needs a torso of its own; leave out --shared-torso."
+    utils.require(not (args.centralized_critic and args.shared_torso), hint)
     learners = learner_mesh(args).shape["learner"]
     reason = f"{args.num_minibatches} minibatches of whole sequences, on {learners} learner device(s)"
     utils.require_multiple("--num-envs", args.num_envs, args.num_minibatches * learners, reason)
-    cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
-    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
+    hint = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
+    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, hint)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
     rollout = 3 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.carried))

@@ -45,16 +45,16 @@ class Args(utils.JaxArgs, utils.RunArgs, utils.CnnArgs):  # the flags of the env
     learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: utils.Fraction = 0.99  # discount
-    gae_lambda: utils.Fraction = AUTO  # 0 trusts the critic, 1 the rewards
+    gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = False  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
     norm_adv: bool = True  # centre each rollout's advantages, and divide them by their running deviation
     damp_outliers: bool = AUTO  # as CleanRL: standardise advantages per minibatch, and clip scaled rewards
-    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; off on a grid in [0, 1]
+    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels; on for vectors
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Size, ...] = (64, 64)  # of the torso on vectors
@@ -65,13 +65,13 @@ class Args(utils.JaxArgs, utils.RunArgs, utils.CnnArgs):  # the flags of the env
 DEFAULTS = {  # "mixed" is an image beside a vector
     "kind":             ("pixels",   "mixed",    "grid",     "discrete", "continuous"),
     "total_timesteps":  (10_000_000, 10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (32,         8,          64,         16,         16),
-    "num_steps":        (32,         128,        128,        64,         128),
-    "update_epochs":    (2,          4,          4,          4,          10),
+    "num_envs":         (8,          8,          64,         16,         16),
+    "num_steps":        (128,        128,        128,        64,         128),
+    "update_epochs":    (4,          4,          4,          4,          10),
     "num_minibatches":  (4,          4,          8,          4,          16),
-    "learning_rate":    (8e-4,       1e-3,       5e-3,       2e-3,       4e-4),
-    "clip_coef":        (0.2,        0.2,        0.2,        0.2,        0.2),
-    "gae_lambda":       (0.8,        0.95,       0.95,       0.95,       0.95),
+    "learning_rate":    (2.5e-4,     1e-3,       5e-3,       2e-3,       4e-4),
+    "clip_coef":        (0.1,        0.2,        0.2,        0.2,        0.2),
+    "clip_vloss":       (True,       False,      False,      False,      False),
     "damp_outliers":    (True,       False,      False,      False,      False),
     "max_grad_norm":    (0.5,        5.0,        5.0,        5.0,        5.0),
     "ent_coef":         (0.01,       0.01,       0.01,       0.01,       0.0),
@@ -88,7 +88,6 @@ PRESETS = {  # what each changes of the defaults
         update_epochs=4,
         num_minibatches=4,
         learning_rate=2.5e-4,
-        gae_lambda=0.95,
         clip_vloss=True,
         max_grad_norm=0.5,
         damp_outliers=True,
@@ -125,7 +124,7 @@ PRESETS = {  # what each changes of the defaults
 
 
 class Categorical(NamedTuple):
-    """K independent choices among A options each. K is 1 unless the env's action has several parts."""
+    """Makes K independent choices among A options each. K is 1 unless the action has several parts."""
 
     logits: Array  # [B, K, A]; an action is an index for each choice, [B, K]
 
@@ -163,7 +162,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
@@ -194,7 +193,7 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
-        """The action distribution and the value [B] of prepared observations."""
+        """Returns the action distribution and the value [B] of prepared observations."""
         features = Encoder(self.hidden_sizes, self.relu, self.dtype)(obs)
         head = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01), name="policy")(features)
         if not self.shared_torso:
@@ -207,7 +206,7 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+    """Reshapes [B, K * A] to [B, K, A], and gives an illegal action no chance.
 
     Several choices always have a mask: it pads those with fewer options, and its shape gives A.
     """
@@ -227,14 +226,14 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ac
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     params: optax.Params
     obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
-    """[T, B, ...]: T steps in each of B envs."""
+    """Holds T steps in each of B envs, [T, B, ...]."""
 
     obs: utils.Obs  # as the env gave it, not yet prepared
     action: Array
@@ -248,7 +247,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[N, ...]: steps to learn from."""
+    """Holds N steps to learn from, [N, ...]."""
 
     obs: utils.Obs  # prepared
     action: Array
@@ -259,7 +258,7 @@ class Batch(NamedTuple):
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
-    """A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
+    """Returns A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
 
     A termination has no future value; a time limit has. Either one ends the sum.
     """
@@ -277,7 +276,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
 
 # In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
-    """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
+    """Returns -min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and its metrics."""
     log_ratio = dist.log_prob(batch.action) - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
@@ -308,7 +307,7 @@ def noise_of(spaces: utils.Spaces) -> utils.Noise:
 
 
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> tuple[Array, Array]:
-    """The actions for a batch of observations, and their log-probabilities."""
+    """Returns the actions for a batch of observations, and their log-probabilities."""
     dist, _ = network.apply(policy.params, utils.prepare(obs, policy.obs_moments))
     action = dist.sample(noise)
     return action, dist.log_prob(action)
@@ -368,7 +367,7 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    """Returns Adam without its learning rate. It works on one flat vector, which is faster."""
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
@@ -385,12 +384,12 @@ def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
 
 
 def flatten(x: Array) -> Array:
-    """[T, B, ...] -> [B * T, ...], env by env."""
+    """Reshapes [T, B, ...] to [B * T, ...], env by env."""
     return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
 
 def shuffle(key: Array, args: Args, total_rows: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
+    """Returns this device's rows for each update, [updates, rows]. Each epoch uses each row once.
 
     The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
     share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
@@ -410,7 +409,7 @@ def shuffle(key: Array, args: Args, total_rows: int) -> Array:
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step on a minibatch, of which each device has a share."""
+    """Takes one gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
         batch = batch._replace(
             advantage=utils.standardise(batch.advantage, utils.batch_moments(batch.advantage))
@@ -445,7 +444,7 @@ def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
 
 
 def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
-    """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
+    """Centres advantages on their `own` mean, and divides them by the deviation of the last 30 cycles or so.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
@@ -464,7 +463,7 @@ def learn_from_rollout(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs.
+    """Makes one cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
@@ -534,7 +533,7 @@ def cycle(
 def run_chunk(
     args: Args, env: utils.JaxEnv, mesh: Mesh, agents: utils.Agents, first: int, count: int
 ) -> tuple[utils.Agents, utils.Tree]:
-    """`count` cycles from the cycle `first` on, with each seed's sums of their metrics and episodes."""
+    """Runs `count` cycles from the cycle `first` on, and sums each seed's metrics and episodes."""
 
     def on_device(
         args: Args, agents: utils.Agents, first: int, count: int
@@ -570,13 +569,13 @@ def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
 def choose(
     network: ActorCritic, policy: Policy, memory: None, obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[None, Array]:
-    """A step of a `Player`. This one has no memory, and no use for the last reward."""
+    """Takes a step of the `Player`, which has no memory and no use for the last reward."""
     action, _ = act(network, policy, obs, noise)
     return None, action
 
 
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How one seed's agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=noise_of(spaces),
@@ -597,13 +596,14 @@ def load_policy(
 def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     found = {"init_std": min(1, math.sqrt(2 / env.spaces.num_actions))}  # with many joints, less does better
-    found["norm_obs"] = not env.is_unit_grid
-    kind = "mixed" if env.spaces.pixels and env.spaces.blank_obs.vector is not None else env.kind
+    has_vector = env.spaces.blank_obs.vector is not None
+    found["norm_obs"] = has_vector and not env.is_unit_grid  # on MinAtar it would halve the score
+    kind = "mixed" if env.spaces.pixels and has_vector else env.kind
     return utils.fill_defaults(args, kind, DEFAULTS, PRESETS, found)
 
 
 def split_devices(args: Args) -> Args:
-    """Unless ids were given, takes as many devices as can share the seeds. A CPU makes up to one per core."""
+    """Takes as many devices as can share the seeds, unless ids were given. A CPU makes one per core."""
     if args.learner_device_ids:
         return args
 
@@ -615,22 +615,22 @@ def split_devices(args: Args) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Devices share out the seeds first, which needs no communication, and then each seed's envs."""
+    """Spreads the seeds over the devices first, which needs no communication, and then each seed's envs."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     grid = np.reshape(devices, (math.gcd(args.num_seeds, len(devices)), -1))
     return Mesh(grid, ("seed", "learner"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 def check(args: Args, env: utils.JaxEnv) -> None:
-    """What this method needs of its flags."""
+    """Refuses flags that this method cannot work with."""
     learners = learner_mesh(args).shape["learner"]
     utils.require_multiple("--num-envs", args.num_envs, learners, f"{learners} learner device(s) share them")
 
     parts = args.num_minibatches * learners
     reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
     utils.require_multiple("--num-steps", args.num_steps, parts // math.gcd(parts, args.num_envs), reason)
-    cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
-    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
+    hint = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
+    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, hint)
 
     agents = jax.eval_shape(lambda args: init_agents(args, env), utils.traced(args))
     rollout = 3 * args.num_steps * utils.bytes_of((agents.actors.obs, agents.actors.carried))

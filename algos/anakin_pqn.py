@@ -82,7 +82,7 @@ class QNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Observations [B, ...] -> Q-values [B, A]. The layer norms do the work of a target network."""
+        """Maps observations [B, ...] to Q-values [B, A]. The layer norms do the work of a target network."""
         x = obs.vector  # [B, D]: any observation arrives flat
         if self.grid_shape:
             conv = nn.Conv(16, (3, 3), padding="VALID", kernel_init=he_normal(), dtype=self.dtype)
@@ -102,7 +102,7 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> QN
 
 
 class Rollout(NamedTuple):
-    """[T, B, ...]: T steps in each of B envs."""
+    """Holds T steps in each of B envs, [T, B, ...]."""
 
     obs: utils.Obs
     action: Array
@@ -113,7 +113,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[N, ...]: steps to learn from."""
+    """Holds N steps to learn from, [N, ...]."""
 
     obs: utils.Obs
     action: Array
@@ -125,12 +125,12 @@ def q_of(q: Array, action: Array) -> Array:
 
 
 def best_action(q: Array, mask: Array | None) -> Array:
-    """Of those that are legal."""
+    """Returns the legal action with the highest Q-value."""
     return jnp.argmax(q if mask is None else jnp.where(mask, q, -jnp.inf), axis=-1)
 
 
 def epsilon_greedy(q: Array, mask: Array | None, epsilon: Array, noise: Array) -> Array:
-    """The best action [B], or with a chance of epsilon a random one.
+    """Returns the best action [B], or with a chance of epsilon a random one.
 
     `noise` is uniform, [B, 1 + A]: a coin, and a random score for each action. Noise of 0 never explores.
     """
@@ -139,7 +139,7 @@ def epsilon_greedy(q: Array, mask: Array | None, epsilon: Array, noise: Array) -
 
 
 def lambda_returns(rollout: Rollout, next_value: Array, gamma: float, q_lambda: float) -> Array:
-    """G_t = r_t + gamma ((1 - lambda) V(s_t+1) + lambda G_t+1). [T, B]
+    """Returns G_t = r_t + gamma ((1 - lambda) V(s_t+1) + lambda G_t+1). [T, B]
 
     A termination has no future value. At a time limit, and after the last step, V alone stands for it.
     """
@@ -155,7 +155,7 @@ def lambda_returns(rollout: Rollout, next_value: Array, gamma: float, q_lambda: 
 
 
 def td_loss(q: Array, batch: Batch) -> tuple[Array, Metrics]:
-    """(Q(s, a) - target)^2 / 2, and what to log of it."""
+    """Returns (Q(s, a) - target)^2 / 2, and its metrics."""
     chosen = q_of(q, batch.action)
     loss = ((chosen - batch.target) ** 2).mean() / 2
     return loss, {"losses/td_loss": loss, "losses/q_values": chosen.mean()}
@@ -169,7 +169,7 @@ def noise_of(spaces: utils.Spaces) -> utils.Noise:
 
 
 def act(network: QNetwork, params: optax.Params, epsilon: Array, obs: utils.Obs, noise: Array) -> Array:
-    """The one place where an action is chosen, in training and in playing."""
+    """Chooses every action, both in training and in playing."""
     return epsilon_greedy(network.apply(params, obs), obs.mask, epsilon, noise)
 
 
@@ -177,7 +177,7 @@ def act(network: QNetwork, params: optax.Params, epsilon: Array, obs: utils.Obs,
 def collect(
     args: Args, env: utils.JaxEnv, params: optax.Params, epsilon: Array, envs: utils.JaxEnvs, key: Array
 ) -> tuple[utils.JaxEnvs, Rollout, Metrics]:
-    """The envs after a rollout, the rollout, and the scores of the episodes that ended in it."""
+    """Returns the envs after a rollout, the rollout, and the scores of the episodes that ended in it."""
     network = build_network(args, env.spaces)
 
     def advance(envs: utils.JaxEnvs, drawn: utils.Tree) -> tuple[utils.JaxEnvs, utils.Tree]:
@@ -204,7 +204,7 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """RAdam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    """Returns RAdam without its learning rate. It works on one flat vector, which is faster."""
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.scale_by_radam()))
 
@@ -216,7 +216,7 @@ def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
 
 
 def targets(args: Args, network: QNetwork, state: LearnerState, rollout: Rollout) -> Array:
-    """[T, B], with V(s) = max_a Q(s, a)."""
+    """Returns the lambda-returns [T, B], with V(s) = max_a Q(s, a)."""
     next_q = jax.vmap(network.apply, in_axes=(None, 0))(state.policy, rollout.next_obs)
     next_value = q_of(next_q, best_action(next_q, rollout.next_obs.mask))
     scaled = rollout._replace(reward=args.reward_scale * rollout.reward)
@@ -226,7 +226,7 @@ def targets(args: Args, network: QNetwork, state: LearnerState, rollout: Rollout
 def update(
     args: Args, network: QNetwork, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step on a minibatch."""
+    """Takes one gradient step on a minibatch."""
 
     def loss(params: optax.Params) -> tuple[Array, Metrics]:
         return td_loss(network.apply(params, batch.obs), batch)
@@ -240,7 +240,7 @@ def update(
 def cycle(
     args: Args, env: utils.JaxEnv, state: LearnerState, envs: utils.JaxEnvs, progress: Array
 ) -> tuple[LearnerState, utils.JaxEnvs, Metrics, Metrics]:
-    """One seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
+    """Makes one seed's rollout and updates, with their metrics and episodes. `progress` runs from 0 to 1."""
     network = build_network(args, env.spaces)
     key, collect_key, shuffle_key = jax.random.split(state.key, 3)
     epsilon = 1 - (1 - args.final_epsilon) * jnp.minimum(1, progress / args.exploration_fraction)
@@ -277,7 +277,7 @@ def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
 def run_chunk(
     args: Args, env: utils.JaxEnv, agents: utils.Agents, first: int, count: int
 ) -> tuple[utils.Agents, utils.Tree]:
-    """`count` cycles from the cycle `first` on, with each seed's sums of their metrics and episodes."""
+    """Runs `count` cycles from the cycle `first` on, and sums each seed's metrics and episodes."""
     return utils.repeat_cycle(args, functools.partial(cycle, args, env), agents, first, count)
 
 
@@ -298,12 +298,12 @@ def train(args: Args, env: utils.JaxEnv, run: utils.Run) -> None:
 
 
 def player(args: Args, spaces: utils.Spaces, policy: optax.Params, deterministic: bool) -> utils.Player:
-    """How one seed's agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     network = build_network(args, spaces, training=False)
 
     @jax.jit
     def choose(memory: None, obs: utils.Obs, reward: Array, noise: Array) -> tuple[None, Array]:
-        """PQN has no memory, and no use for the last reward."""
+        """Takes a step of the `Player`, which has no memory and no use for the last reward."""
         return None, act(network, policy, args.eval_epsilon, obs, noise)[:, None]
 
     return utils.Player(choose, noise_of(spaces), deterministic)
@@ -329,10 +329,10 @@ def with_defaults(args: Args, env: utils.JaxEnv) -> Args:
 
 
 def check(args: Args, env: utils.JaxEnv) -> None:
-    """What this method needs of its flags."""
+    """Refuses flags that this method cannot work with."""
     steps = args.num_envs * args.num_steps
-    cure = f"a rollout of {steps} steps does not split into {args.num_minibatches}; change --num-minibatches."
-    utils.require(steps % args.num_minibatches == 0, cure)
+    hint = f"a rollout of {steps} steps does not split into {args.num_minibatches}; change --num-minibatches."
+    utils.require(steps % args.num_minibatches == 0, hint)
     rollout = 2 * steps * utils.bytes_of(env.spaces.blank_obs)  # before and after each step
     shuffles = 16 * steps * args.update_epochs
     state = utils.bytes_of(utils.state_shapes(init_state, args, env.spaces))

@@ -4,7 +4,7 @@ R2D2: Kapturowski et al. 2019, openreview.net/forum?id=r1lyTjAqYX
 
     actor threads --- rollout k ---> replay --- sequences ---> learner, data-parallel
     own envs each                           <-- priorities --- over the learner devices
-                  <-- policy k+1-lag -------------------------
+                  <-- policy k - lag -------------------------
 
     a sequence:  stored memory -> | burn-in | trained steps | n more, for the last targets |
 
@@ -67,7 +67,7 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     max_grad_norm: utils.Positive = 40.0  # longer gradients are scaled down to this (ours)
     gamma: utils.Fraction = AUTO  # discount
     n_step: Annotated[int, (1, 1000)] = 5  # rewards in a target before it bootstraps (paper)
-    cut_traces: bool = AUTO  # it bootstraps sooner at a random action, which is not the policy's
+    cut_traces: bool = AUTO  # a target ends sooner at a random action, which is not the policy's
     target_network_frequency: Annotated[int, (1, 10**9)] = AUTO  # updates between copies to the target
     priority_exponent: utils.Fraction = AUTO  # how much replay favours large errors; 0 samples uniformly
     importance_exponent: utils.Fraction = 0.6  # 1 undoes all of the bias from priorities (paper)
@@ -135,7 +135,7 @@ FAST_ATARI = ATARI | {"episodic_life": True, "reward_clip": True, "img_height": 
 
 
 class Inputs(NamedTuple):
-    """What the network is fed at a step."""
+    """Holds what the network is fed at a step."""
 
     obs: utils.Obs
     last_action: Array
@@ -150,7 +150,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
@@ -172,7 +172,7 @@ class Encoder(nn.Module):
 
 
 def lstm_step(memory: Array, drive: Array, own: Array) -> Array:
-    """[output | cell] -> the same after a step. The gates sum the input's `drive` and its `own`."""
+    """Advances a memory [output | cell] by a step. The gates sum the input's `drive` and its `own`."""
     _, cell = jnp.split(memory, 2, axis=-1)
     write, keep, new, show = jnp.split(drive + own, 4, axis=-1)
     cell = nn.sigmoid(keep + 1) * cell + nn.sigmoid(write) * nn.tanh(new)  # + 1: it starts out remembering
@@ -199,7 +199,7 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Inputs, memory: Array) -> tuple[Array, Array]:
-        """[T, B, ...] and the memory before, [B, M] -> Q-values [T, B, A] and the memory after."""
+        """Maps inputs [T, B, ...] and a memory [B, M] to Q-values [T, B, A] and the memory after them."""
         cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
         size = self.recurrent_size
         # All that needs no memory is computed for every step at once, outside the scan.
@@ -228,7 +228,7 @@ class Network(nn.Module):
 
 
 def prepare(obs: utils.Obs, motion_gain: float | None) -> utils.Obs:
-    """What the encoder sees: an image's channels last, and what differs between them magnified."""
+    """Puts an image's channels last, and magnifies what differs between them."""
     if obs.image is None:
         return obs
     image = jnp.moveaxis(obs.image, -3, -1)
@@ -248,14 +248,14 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ne
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     params: optax.Params
     obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
-    """[T, B, ...]: T steps in each of B envs."""
+    """Holds T steps in each of B envs, [T, B, ...]."""
 
     inputs: Inputs
     memory: Array  # before the step. It stays on the device, but for the steps that begin a sequence
@@ -264,18 +264,18 @@ class Rollout(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array  # by a time limit
-    is_random: Array  # the action; None unless --cut-traces
+    is_random: Array  # the action was; always False without --cut-traces
 
 
 class Sequences(NamedTuple):
-    """[T, N, ...]: N stretches of replay's rows, each of which may span several episodes."""
+    """Holds N stretches of replay's rows, [T, N, ...], each of which may span several episodes."""
 
     inputs: Inputs
     action: Array
     reward: Array
     terminated: Array
     is_step: Array  # False in padding: the row after a time limit, which holds only the final observation
-    is_random: Array = None
+    is_random: Array
 
 
 class Batch(NamedTuple):
@@ -289,12 +289,12 @@ def normalised(inputs: Inputs, moments: utils.Moments | None) -> Inputs:
 
 
 def rescale(x: Array) -> Array:
-    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + x / 1000, written so that a small x keeps its digits."""
+    """Returns h(x) = sign(x) (sqrt(|x| + 1) - 1) + x / 1000, written so that a small x keeps its digits."""
     return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + 1e-3 * x
 
 
 def unscale(y: Array) -> Array:
-    """The inverse of h. With u = sqrt(|x| + 1) - 1, it solves |y| = u + u (u + 2) / 1000."""
+    """Inverts h. With u = sqrt(|x| + 1) - 1, it solves |y| = u + u (u + 2) / 1000."""
     u = 2 * jnp.abs(y) / (1.002 + jnp.sqrt(1.002**2 + 4e-3 * jnp.abs(y)))
     return jnp.sign(y) * u * (u + 2)
 
@@ -304,27 +304,26 @@ def q_of(q: Array, action: Array) -> Array:
 
 
 def best_action(q: Array, mask: Array | None) -> Array:
-    """Of those that are legal."""
+    """Returns the legal action with the highest Q-value."""
     return jnp.argmax(q if mask is None else jnp.where(mask, q, -jnp.inf), axis=-1)
 
 
 def n_step_target(q: Array, target_q: Array, rows: Sequences, gamma: float, n: int) -> Array:
-    """h(r_t + ... + gamma^(n-1) r_t+n-1 + gamma^n h^-1(target_q(s_t+n, argmax q))). [T + n, N] -> [T, N]
+    """Returns h(r_t + ... + gamma^(n-1) r_t+n-1 + gamma^n h^-1(target_q(s_t+n, argmax q))). [T, N]
 
     The sum ends early at a termination, with no future value; and at a time limit, with that of the
-    final observation. With --cut-traces it also ends before a random action (Watkins 1989).
+    final observation. It also ends before an action that is marked as random (Watkins 1989).
     """
     target = value = unscale(q_of(target_q, best_action(q, rows.inputs.obs.mask)))
     for k in range(1, n + 1):
-        if rows.is_random is not None:
-            target = jnp.where(rows.is_random[: len(target)], value[: len(target)], target)
+        target = jnp.where(rows.is_random[: len(target)], value[: len(target)], target)
         future = jnp.where(rows.terminated[:-k], 0, target[1:])
         target = jnp.where(rows.is_step[:-k], rows.reward[:-k] + gamma * future, value[:-k])
     return rescale(target)
 
 
 def r2d2_loss(q: Array, target: Array, is_step: Array, weight: Array) -> tuple[Array, tuple[Array, Metrics]]:
-    """The weighted mean over sequences of sum_t (Q - target)^2 / 2. [T, N]
+    """Returns the weighted mean over sequences of sum_t (Q - target)^2 / 2. [T, N]
 
     Beside it: each sequence's priority, 0.9 max + 0.1 mean of its absolute errors, and what to log.
     """
@@ -336,12 +335,12 @@ def r2d2_loss(q: Array, target: Array, is_step: Array, weight: Array) -> tuple[A
 
 
 def importance_weights(probability: Array, exponent: float) -> Array:
-    """probability^-exponent, scaled so that the largest on any learner device is 1."""
+    """Returns probability^-exponent, scaled so that the largest on any learner device is 1."""
     return (lax.pmin(probability.min(), "learner") / probability) ** exponent
 
 
 def epsilons(args: Args, indices: Array, step: int) -> np.ndarray:
-    """The ladder from epsilon to epsilon^power over all envs, at the rungs `indices`."""
+    """Returns the epsilons of the envs `indices`. Over all envs they run from epsilon to epsilon^power."""
     ladder = args.epsilon ** np.linspace(1, args.epsilon_power, args.num_envs)[indices]
     return ladder + (1 - ladder) * max(0, args.epsilon_decay_steps - step) / max(1, args.epsilon_decay_steps)
 
@@ -350,13 +349,13 @@ def epsilons(args: Args, indices: Array, step: int) -> np.ndarray:
 
 
 def fetch(x: Array, times: np.ndarray, envs: np.ndarray) -> np.ndarray:
-    """x[times, envs], from a device. Their number is padded to a power of two, as each size is compiled."""
+    """Fetches x[times, envs] from a device. The count is padded to a power of two, as each is compiled."""
     size = 2 ** math.ceil(math.log2(len(times)))
     return np.asarray(jax.jit(utils.take)(x, (np.resize(times, size), np.resize(envs, size))))[: len(times)]
 
 
 class Replay:
-    """Each env's latest episodes, end to end in a ring of rows. A sequence starts at every stride-th row."""
+    """Holds each env's latest episodes, end to end in a ring. A sequence starts at every stride-th row."""
 
     def __init__(self, args: Args, env: utils.HostEnv) -> None:
         self.args = args
@@ -367,8 +366,7 @@ class Replay:
         envs = args.num_envs // args.num_processes
         memory = build_network(args, env.spaces).blank_memory(1)
         inputs = Inputs(utils.stored_form(env.spaces.blank_obs), np.int32(0), np.float32(0), np.False_)
-        is_random = np.False_ if args.cut_traces else None
-        row = Sequences(inputs, np.int32(0), np.float32(0), np.False_, np.False_, is_random)
+        row = Sequences(inputs, np.int32(0), np.float32(0), np.False_, np.False_, np.False_)
         more = (memory.nbytes + 8) / self.stride
         self.rows, self.frames = utils.make_rings(args, env, row, self.length, more)
         self.memories = np.zeros((slots, envs, memory.size), np.float32)
@@ -378,7 +376,7 @@ class Replay:
         self.written = np.zeros(envs, np.int64)  # rows so far
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All its state, for --save-replay to write, or to fill in."""
+        """Returns all its state, for --save-replay to write or to fill in."""
         frames = self.frames.arrays() if self.frames else {}
         counts = {"added": self.added, "written": self.written}
         return utils.named_leaves(
@@ -391,7 +389,7 @@ class Replay:
         self.rows.is_step[newest] &= self.rows.terminated[newest]
 
     def add(self, rollout: Rollout) -> None:
-        """A step is a row. So is the final observation after a time limit, which targets bootstrap from."""
+        """Adds a row for each step, and one for the final observation after a time limit."""
         no = np.zeros_like(rollout.terminated)
         steps = Sequences(
             rollout.inputs, rollout.action, rollout.reward, rollout.terminated, ~no, rollout.is_random
@@ -420,7 +418,7 @@ class Replay:
             self.weights[self.rows.inputs.obs.image[:: self.stride] < self.frames.oldest()] = 0
 
     def write(self, env: int, rows: Sequences, weight: float) -> Iterator[tuple[int, int]]:
-        """Some rows complete a sequence. Some begin one, in the place of an old one: returns (slot, row)."""
+        """Writes one env's rows, and returns (slot, row) for each that begins a sequence."""
         if self.frames:
             positions = np.array([self.frames.add(env, image) for image in rows.inputs.obs.image])
             rows = rows._replace(inputs=rows.inputs._replace(obs=rows.inputs.obs._replace(image=positions)))
@@ -439,7 +437,10 @@ class Replay:
         return zip(slots, np.flatnonzero(begins))
 
     def sample(self, rng: np.random.Generator, updates: int, size: int) -> tuple[Array, Batch]:
-        """Keys [updates, size] and their batches. One running sum a cycle costs less than a sum tree."""
+        """Returns keys [updates, size] and their batches.
+
+        One running sum a cycle is cheaper than a sum tree.
+        """
         totals = np.cumsum(self.weights)
         keys = np.searchsorted(totals, rng.random((updates, size)) * totals[-1], side="right")
         slot, env = np.divmod(keys, len(self.written))
@@ -459,25 +460,28 @@ class Replay:
 # ---------------------------------------------------------------------------------------------- Actor
 
 
-def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, dice: Array) -> tuple[Array, Array]:
-    """The action [B] and the next memory. Dice of 0 take the best action; others pick a legal one."""
+def act(network: Network, policy: Policy, inputs: Inputs, memory: Array, noise: Array) -> tuple[Array, Array]:
+    """Returns the action [B] and the next memory.
+
+    Noise of 0 takes the best action, and other noise a random one.
+    """
     q, memory = network.apply(policy.params, utils.take(normalised(inputs, policy.obs_moments), None), memory)
     legal = jnp.ones_like(q[0], bool) if inputs.obs.mask is None else inputs.obs.mask
-    picked = jnp.argmax(jnp.int32(legal).cumsum(-1) >= (dice * legal.sum(-1))[:, None], axis=-1)
-    return jnp.where(dice > 0, picked, best_action(q[0], inputs.obs.mask)), memory
+    picked = jnp.argmax(jnp.int32(legal).cumsum(-1) >= (noise * legal.sum(-1))[:, None], axis=-1)
+    return jnp.where(noise > 0, picked, best_action(q[0], inputs.obs.mask)), memory
 
 
-def roll_dice(epsilon: Array, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
-    """[steps, envs]: with a chance of epsilon uniform in (0, 1), and else 0.
+def exploration_noise(epsilon: Array, steps: int, rngs: Sequence[np.random.Generator]) -> np.ndarray:
+    """Returns noise [steps, envs], which is uniform in (0, 1) with a chance of epsilon, and else 0.
 
     Each env has its own stream, so the layout of threads cannot change an action.
     """
-    chance, dice = np.array([rng.random((steps, 2)) for rng in rngs]).T
-    return np.where(chance < epsilon, dice, 0).astype(np.float32)
+    chance, noise = np.array([rng.random((steps, 2)) for rng in rngs]).T
+    return np.where(chance < epsilon, noise, 0).astype(np.float32)
 
 
 def no_inputs(obs: utils.Obs, count: int) -> Inputs:
-    """Of envs that begin an episode."""
+    """Returns the inputs of envs that begin an episode."""
     return Inputs(obs, np.zeros(count, np.int32), np.zeros(count, np.float32), np.ones(count, bool))
 
 
@@ -492,7 +496,7 @@ class Actor(threading.Thread):
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
+        """Makes the actor of the envs `indices`. `first_step` is where this launch began."""
         super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
         self.spaces = env.spaces
@@ -533,13 +537,15 @@ class Actor(threading.Thread):
         envs = self.envs.result()
         act_now = utils.bind(act, self.network, policy)
         rows = []
-        rolls = roll_dice(epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs)
-        for dice in self.held_noise.hold(rolls):
+        noises = exploration_noise(
+            epsilons(self.args, self.indices, self.step), self.args.num_steps, self.rngs
+        )
+        for noise in self.held_noise.hold(noises):
             if self.stopping:
                 raise InterruptedError
             inputs = self.inputs._replace(obs=envs.obs)
             memory = self.memory
-            chosen, self.memory = act_now(inputs, memory, dice)
+            chosen, self.memory = act_now(inputs, memory, noise)
             action = np.asarray(chosen)
             step = envs.step(action[:, None])
             self.inputs = Inputs(step.obs, action, step.reward, step.terminated | step.truncated)
@@ -552,7 +558,7 @@ class Actor(threading.Thread):
                     reward=step.reward,
                     terminated=step.terminated,
                     truncated=step.truncated,
-                    is_random=dice > 0 if self.args.cut_traces else None,
+                    is_random=(noise > 0) & self.args.cut_traces,
                 )
             )
         self.step += self.args.num_envs * self.args.num_steps
@@ -599,7 +605,7 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate."""
+    """Returns Adam without its learning rate."""
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=args.adam_eps))
 
 
@@ -615,7 +621,7 @@ def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
 def gradient(
     args: Args, network: Network, state: LearnerState, batch: Batch
 ) -> tuple[optax.Updates, tuple[Array, Metrics]]:
-    """The loss's gradient; and beside it, the priorities and the metrics."""
+    """Returns the loss's gradient, and beside it the priorities and the metrics."""
 
     def rows(start: int | None, stop: int | None) -> Sequences:
         return jax.tree.map(lambda x: x[:, start:stop].swapaxes(0, 1), batch.sequences)
@@ -643,7 +649,7 @@ def gradient(
 def learn(
     args: Args, network: Network, state: LearnerState, batches: Batch, progress: Array
 ) -> tuple[LearnerState, Array, Metrics]:
-    """One cycle's updates, on one device's share of each batch. Also returns the new priorities."""
+    """Makes one cycle's updates on one device's share of each batch, and returns new priorities too."""
     rate = args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
     if state.policy.obs_moments is not None:
         inputs = batches.sequences.inputs
@@ -675,7 +681,7 @@ BY_SAMPLE = P(None, "learner")  # how the learner devices share out a cycle's ba
 def learn_on_mesh(
     mesh: Mesh, args: Args, network: Network, state: LearnerState, batches: Batch, progress: float
 ) -> tuple[LearnerState, Array, Metrics]:
-    """`learn` on every learner device, each with its share of every batch."""
+    """Runs `learn` on every learner device, each with its share of every batch."""
     in_specs = (P(), None, P(), BY_SAMPLE, P())
     # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
@@ -683,7 +689,7 @@ def learn_on_mesh(
 
 
 def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
-    """Whole groups of updates in the cycle that began at `step`. A remainder carries over to the next."""
+    """Counts the groups of updates in the cycle that began at `step`. A remainder carries over."""
     if replay.added[0] * args.num_envs < args.learning_starts:
         return 0
     end = step + args.num_envs * args.num_steps
@@ -692,7 +698,7 @@ def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
 
 @contextlib.contextmanager
 def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: int) -> Iterator[utils.Tree]:
-    """`draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
+    """Yields `draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
 
     Those batches always lack the newest rollout, so timing cannot change them.
     """
@@ -706,7 +712,7 @@ def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: i
 def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
-    """All of a cycle's batches go to the devices at once, and all its updates are one call."""
+    """Sends all of a cycle's batches to the devices at once, and makes all its updates in one call."""
 
     def draw(step: int) -> tuple[Array, Batch]:
         rng = np.random.default_rng(utils.seed_for(args.seed, "replay", args.process_id, step))
@@ -767,20 +773,20 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
 
 @functools.partial(jax.jit, static_argnames="network")
 def choose(
-    network: Network, policy: Policy, kept: tuple[Inputs, Array], obs: utils.Obs, reward: Array, dice: Array
+    network: Network, policy: Policy, kept: tuple[Inputs, Array], obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[tuple[Inputs, Array], Array]:
-    """A step of a `Player`."""
+    """Takes a step of the `Player`."""
     inputs, memory = kept
-    action, memory = act(network, policy, inputs._replace(obs=obs, last_reward=reward), memory, dice)
+    action, memory = act(network, policy, inputs._replace(obs=obs, last_reward=reward), memory, noise)
     return (Inputs(utils.Obs(), action, reward, jnp.zeros_like(inputs.first)), memory), action[:, None]
 
 
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     network = build_network(args, spaces, training=False)
     return utils.Player(
         choose=functools.partial(choose, network, policy),
-        draw_noise=lambda rngs: roll_dice(args.eval_epsilon, 1, rngs)[0],
+        draw_noise=lambda rngs: exploration_noise(args.eval_epsilon, 1, rngs)[0],
         deterministic=deterministic,
         memory=(no_inputs(utils.Obs(), 1), network.blank_memory(1)),
         reads_reward=True,
@@ -799,7 +805,9 @@ def with_defaults(args: Args, env: utils.HostEnv) -> Args:
     args = utils.with_precision(args, has_cnn=env.spaces.pixels)
     if args.init_from:  # a trained policy fills the replay better than chance does
         args = replace(args, epsilon_decay_steps=args.epsilon_decay_steps or 0)
-    found = {"norm_obs": env.spaces.blank_obs.vector is not None}
+    found: dict[str, object] = {"norm_obs": env.spaces.blank_obs.vector is not None}
+    if args.total_timesteps and not env.spaces.pixels:  # so that a short run is not all exploration
+        found["epsilon_decay_steps"] = min(20_000, args.total_timesteps // 3)
     return utils.fill_defaults(args, env.spaces.kind, DEFAULTS, PRESETS, found)
 
 
@@ -820,23 +828,23 @@ def split_devices(args: Args, parts: int, has_image: bool) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Of the learner devices of all processes."""
+    """Returns a mesh of the learner devices of all processes."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
 
 
 def check(args: Args, env: utils.HostEnv) -> None:
-    """What this method needs of its flags."""
-    cure = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
-    utils.require("norm_reward" not in env.normalisers, cure)
+    """Refuses flags that this method cannot work with."""
+    hint = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
+    utils.require("norm_reward" not in env.normalisers, hint)
     utils.require(
         env.spaces.blank_obs.vector is not None or not args.norm_obs,
         "--norm-obs is for vectors; leave it out.",
     )
-    cure = "--preset fast and --motion-gain are for an image; leave them out."
-    utils.require(env.spaces.pixels or not args.motion_gain, cure)
-    cure = f"steps would be skipped; give a --sequence-stride of at most {args.sequence_length}."
-    utils.require(args.sequence_stride <= args.sequence_length, cure)
+    hint = "--preset fast and --motion-gain are for an image; leave them out."
+    utils.require(env.spaces.pixels or not args.motion_gain, hint)
+    hint = f"steps would be skipped; give a --sequence-stride of at most {args.sequence_length}."
+    utils.require(args.sequence_stride <= args.sequence_length, hint)
     window = args.burn_in + args.sequence_length + args.n_step
 
     threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads

@@ -4,7 +4,7 @@ SAC: Haarnoja et al. 2018, arxiv.org/abs/1812.05905
 Discrete SAC: Christodoulou 2019, arxiv.org/abs/1910.07207
 
     actor threads --- rollout k ---> replay --- batches ---> learner, data-parallel
-    own envs each <-- policy k+1-lag ----------------------- over the learner devices
+    own envs each <-- policy k - lag ----------------------- over the learner devices
 
 The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
 learner take turns, and with 1 they overlap.
@@ -53,7 +53,7 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     num_steps: utils.Count = AUTO  # per env in a rollout
     buffer_size: utils.Count = 1_000_000  # env steps in replay
     save_replay: bool = False  # with each checkpoint, so that a resume need not refill it
-    learning_starts: utils.Steps = AUTO  # random steps before the first update; a resume refills this many
+    learning_starts: utils.Steps = AUTO  # steps before the first update, at random in a run from scratch
     updates_per_step: utils.Positive = AUTO  # per env step; may be a fraction
     batch_size: utils.Count = AUTO  # steps in each update
     learning_rate: utils.Positive = AUTO  # of Adam, for the policy
@@ -136,7 +136,10 @@ ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability"
 
 
 class Candidates(NamedTuple):
-    """K actions in each of B states. A sum over them, weighted, is an expectation under the policy."""
+    """Holds K actions in each of B states. A weighted sum over them is an expectation under the policy.
+
+    They are all the discrete actions, or K = 1 sample of a continuous one.
+    """
 
     weight: Array  # [K, B]
     log_prob: Array  # [K, B]
@@ -150,7 +153,7 @@ class Softmax(NamedTuple):
         return jnp.argmax(self.logits + gumbel_noise, axis=-1, keepdims=True)
 
     def candidates(self, unused_noise: Array) -> Candidates:
-        """All actions, each with its probability: the expectation is exact."""
+        """Returns all actions, each with its probability: the expectation is exact."""
         log_prob = jax.nn.log_softmax(self.logits).T
         return Candidates(jnp.exp(log_prob), log_prob, None)
 
@@ -163,12 +166,20 @@ class SquashedGaussian(NamedTuple):
         return jnp.tanh(self.mean + jnp.exp(self.log_std) * normal_noise)
 
     def candidates(self, normal_noise: Array) -> Candidates:
-        """One sample, through which the gradient flows."""
+        """Returns one sample, through which the gradient flows."""
         u = self.mean + jnp.exp(self.log_std) * normal_noise
         log_density = -(normal_noise**2 / 2 + self.log_std + math.log(2 * math.pi) / 2)
         log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))  # log(1 - tanh(u)^2), finite for any u
         log_prob = (log_density - log_slope).sum(-1)[None]
         return Candidates(jnp.ones_like(log_prob), log_prob, jnp.tanh(u))
+
+
+def relu(x: Array) -> Array:
+    """Has a slope of 1 at 0, so that an observation that is standardised to all zeros trains hidden layers.
+
+    Without that, an env with a constant observation is not learned on 4 seeds of 5.
+    """
+    return jnp.where(x < 0, 0, x)
 
 
 class PolicyNetwork(nn.Module):
@@ -179,7 +190,7 @@ class PolicyNetwork(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Softmax | SquashedGaussian:
         for size in self.hidden_sizes:
-            x = nn.relu(nn.Dense(size, kernel_init=orthogonal(1.0))(x))
+            x = relu(nn.Dense(size, kernel_init=orthogonal(1.0))(x))
         if self.discrete:
             logits = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01))(x)
             return Softmax(logits if mask is None else jnp.where(mask, logits, -1e9))
@@ -195,7 +206,7 @@ class TwinCritics(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array, action: Array | None) -> Array:
-        """Features [B, F] -> the Q-values of both critics, [2, K, B]."""
+        """Maps features [B, F] to the Q-values of both critics, [2, K, B]."""
         frozen = not self.is_mutable_collection("batch_stats")  # at the latest batch's moments
         norm = functools.partial(nn.BatchNorm, frozen, momentum=0, epsilon=1e-3, axis_name="learner")
         values = []
@@ -203,7 +214,7 @@ class TwinCritics(nn.Module):
             x = features if action is None else jnp.hstack([features, action])
             for size in self.hidden_sizes:
                 x = nn.Dense(size, kernel_init=orthogonal(1.0))(x)
-                x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+                x = relu(nn.LayerNorm()(x) if self.layer_norm else x)
                 x = norm()(x) if self.cross_q else x
             values.append(nn.Dense(self.num_outputs, kernel_init=orthogonal(0.1))(x).T)
         return jnp.stack(values) * (10 if self.cross_q else 1)  # to reach values in the hundreds sooner
@@ -214,7 +225,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]. A vector stays as it is."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         if obs.image is None:
             return obs.vector
         init = orthogonal(math.sqrt(2))
@@ -247,7 +258,7 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ne
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     torso: optax.Params
     head: optax.Params
@@ -255,7 +266,7 @@ class Policy(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """[T, B, ...]: T steps in each of B envs."""
+    """Holds T steps in each of B envs, [T, B, ...]."""
 
     obs: utils.Obs  # as the env gave it, not yet prepared
     action: Array
@@ -266,7 +277,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[N, ...]: steps to learn from."""
+    """Holds N steps to learn from, [N, ...]."""
 
     obs: utils.Obs
     action: Array
@@ -277,24 +288,27 @@ class Batch(NamedTuple):
 
 
 def n_step_return(reward: Array, terminated: Array, cut: Array, gamma: float) -> tuple[Array, Array, Array]:
-    """[..., n] -> r_0 + ... + gamma^(k-1) r_k-1, the discount gamma^k of what follows, and k.
+    """Returns r_0 + ... + gamma^(k-1) r_k-1, the discount gamma^k of what follows, and k. [..., n]
 
     The sum ends early, at k < n, after a termination (whose discount is 0) or a cut.
     """
     ended = terminated | cut
-    within = np.cumsum(ended, axis=-1) == ended
+    within = np.cumsum(ended, axis=-1) == ended  # true up to and including the first end
     k = within.sum(-1)
     total = (np.where(within, reward, 0) * gamma ** np.arange(reward.shape[-1])).sum(-1)
     return np.float32(total), np.float32(np.where((terminated & within).any(-1), 0, gamma**k)), k
 
 
 def soft_value(q: Array, candidates: Candidates, alpha: Array) -> Array:
-    """V(s) = E_a~pi [Q(s, a) - alpha log pi(a | s)]. [K, B] -> [B]"""
+    """Returns V(s) = E_a~pi [Q(s, a) - alpha log pi(a | s)], from `q` [K, B]."""
     return (candidates.weight * (q - alpha * candidates.log_prob)).sum(0)
 
 
 def critic_loss(q: Array, next_value: Array, batch: Batch, huber: bool) -> tuple[Array, Metrics]:
-    """The sum over both critics of (Q(s, a) - r - discount V(s'))^2, and what to log of it. `q` is [2, B]."""
+    """Returns the sum over both critics of (Q(s, a) - r - discount V(s'))^2, and its metrics.
+
+    `q` is [2, B].
+    """
     error = q - batch.reward - batch.discount * next_value
     loss = (2 * optax.huber_loss(error) if huber else error**2).mean(1).sum()
     return loss, {"losses/qf_loss": loss / 2, "losses/qf_values": q.mean()}
@@ -303,7 +317,7 @@ def critic_loss(q: Array, next_value: Array, batch: Batch, huber: bool) -> tuple
 def policy_loss(
     q: Array, candidates: Candidates, alpha: Array, target_entropy: Array
 ) -> tuple[Array, Metrics]:
-    """-V(s) for the policy, plus log(alpha) (H - target) for the temperature, and what to log of it."""
+    """Returns -V(s) for the policy plus log(alpha) (H - target) for the temperature, and their metrics."""
     actor_loss = -soft_value(q, candidates, lax.stop_gradient(alpha)).mean()
     entropy = -(candidates.weight * candidates.log_prob).sum(0).mean()
     loss = actor_loss + jnp.log(alpha) * lax.stop_gradient(entropy - target_entropy)
@@ -314,7 +328,7 @@ def policy_loss(
 
 
 class Replay:
-    """The latest steps of each env, in rings: step t is in row t % length."""
+    """Holds the latest steps of each env in rings: step t is in row t % length."""
 
     def __init__(self, args: Args, env: utils.HostEnv) -> None:
         self.args = args
@@ -330,7 +344,7 @@ class Replay:
         self.oldest = np.zeros(args.num_envs // args.num_processes, np.int64)  # the first step that is whole
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All its state, for --save-replay to write, or to fill in."""
+        """Returns all its state, for --save-replay to write or to fill in."""
         frames = self.frames.arrays() if self.frames else {}
         return utils.named_leaves({"steps": self.steps, "added": self.added, "oldest": self.oldest, **frames})
 
@@ -400,13 +414,13 @@ def noise_of(spaces: utils.Spaces) -> utils.Noise:
 
 
 def act(network: Network, policy: Policy, obs: utils.Obs, noise: Array) -> Array:
-    """With noise of 0: the mean action, or the most likely one."""
+    """Samples an action. Noise of 0 gives the mean action, or the most likely one."""
     features = network.torso.apply(policy.torso, utils.prepare(obs, policy.obs_moments))
     return network.head.apply(policy.head, features, obs.mask).sample(noise)
 
 
 def random_action(spaces: utils.Spaces, obs: utils.Obs, noise: np.ndarray) -> np.ndarray:
-    """Uniform over the legal ones, from the noise that `act` would get."""
+    """Returns a uniformly random legal action, from the noise that `act` would get."""
     if not spaces.discrete:
         return erf(noise / math.sqrt(2))
     return np.argmax(
@@ -425,7 +439,7 @@ class Actor(threading.Thread):
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
+        """Makes the actor of the envs `indices`. `first_step` is where this launch began."""
         super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
         self.spaces = env.spaces
@@ -522,7 +536,7 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate."""
+    """Returns Adam without its learning rate."""
     return optax.scale_by_adam(b1=0.5 if args.cross_q else 0.9)
 
 
@@ -550,20 +564,19 @@ def temperature(args: Args, log_alpha: Array) -> Array:
 
 
 def combined(args: Args, q: Array) -> Array:
-    """One value of the two critics'. The lesser counters overestimation, but also punishes the untried."""
+    """Combines the two critics. The lesser counters overestimation, but also punishes untried actions."""
     return q.min(0) if args.min_q else q.mean(0)
 
 
 def q_gradient(
     args: Args, network: Network, state: LearnerState, batch: Batch
 ) -> tuple[optax.Updates, utils.Tree]:
-    """For the torso and the critics; and beside it, the features, batch norm's moments and the metrics."""
+    """Returns the gradient of torso and critics, with the features, batch norm's moments and the metrics."""
     discrete = network.head.discrete
     target_torso, target_critics = state.targets
-    features = network.torso.apply(state.policy.torso, batch.next_obs)
-    candidates = network.head.apply(state.policy.head, features, batch.next_obs.mask).candidates(
-        batch.noise[:, 1]
-    )
+    policy_input = network.torso.apply(state.policy.torso, batch.next_obs)
+    next_dist = network.head.apply(state.policy.head, policy_input, batch.next_obs.mask)
+    candidates = next_dist.candidates(batch.noise[:, 1])
     next_features = network.torso.apply(target_torso, batch.next_obs)
 
     def loss(torso: optax.Params, critics: optax.Params) -> tuple[Array, utils.Tree]:
@@ -576,6 +589,7 @@ def q_gradient(
         else:
             q = network.critics.apply(critics, features, None if discrete else batch.action)
             next_q = network.critics.apply(target_critics, next_features, candidates.action)
+        # This marks the action taken among the K, [K, B]. A continuous action has K = 1.
         taken = jnp.arange(network.head.num_actions)[:, None] == batch.action.T if discrete else True
         alpha = temperature(args, state.log_alpha) if args.backup_entropy else 0
         next_value = lax.stop_gradient(soft_value(combined(args, next_q), candidates, alpha))
@@ -594,7 +608,7 @@ def target_entropy(args: Args, head: PolicyNetwork, mask: Array | None) -> Array
 def policy_gradient(
     args: Args, network: Network, state: LearnerState, features: Array, batch: Batch
 ) -> tuple[optax.Updates, Metrics]:
-    """For the policy's head and the temperature; and beside it, the metrics."""
+    """Returns the gradient of the policy's head and the temperature, with the metrics."""
     target = target_entropy(args, network.head, batch.obs.mask)
 
     def loss(head: optax.Params, log_alpha: Array) -> tuple[Array, Metrics]:
@@ -608,7 +622,10 @@ def policy_gradient(
 def update(
     args: Args, network: Network, anneal: Array, policy_too: bool, state: LearnerState, batch: Batch
 ) -> tuple[LearnerState, Metrics]:
-    """One step on a batch, of which each device has a share. Both gradients are at the same parameters."""
+    """Takes one step on a batch, of which each device has a share.
+
+    Both gradients are at the same parameters.
+    """
     torso, head, moments = state.policy
     adam = make_optimizer(args)
     batch = batch._replace(
@@ -637,7 +654,10 @@ def update(
 def learn(
     args: Args, network: Network, state: LearnerState, batches: Batch, progress: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates. `batches` is [groups, policy_frequency, N, ...]; a policy step ends a group."""
+    """Makes one cycle's updates.
+
+    `batches` is [groups, policy_frequency, N, ...]; a policy step ends a group.
+    """
     anneal = 1 - progress if args.anneal_lr else 1
     if state.policy.obs_moments is not None:
         moments = utils.update_obs_moments(state.policy.obs_moments, utils.merge_axes(batches.obs))
@@ -664,7 +684,7 @@ BY_SAMPLE = P(None, None, "learner")
 def learn_on_mesh(
     mesh: Mesh, args: Args, network: Network, state: LearnerState, batches: Batch, progress: float
 ) -> tuple[LearnerState, Metrics]:
-    """`learn` on every learner device, each with its share of every batch."""
+    """Runs `learn` on every learner device, each with its share of every batch."""
     in_specs = (P(), None, P(), BY_SAMPLE, P())
     # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     sharded = jax.shard_map(learn, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
@@ -672,7 +692,7 @@ def learn_on_mesh(
 
 
 def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
-    """Whole groups of updates in the cycle that began at `step`. A remainder carries over to the next."""
+    """Counts the groups of updates in the cycle that began at `step`. A remainder carries over."""
     if replay.added[0] * args.num_envs < args.learning_starts:
         return 0
     end = step + args.num_envs * args.num_steps
@@ -681,7 +701,7 @@ def updates_due(args: Args, replay: Replay, step: int, group: int = 1) -> int:
 
 @contextlib.contextmanager
 def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: int) -> Iterator[utils.Tree]:
-    """`draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
+    """Yields `draw(step)`. With a policy lag, a thread draws for the next cycle while the block learns.
 
     Those batches always lack the newest rollout, so timing cannot change them.
     """
@@ -695,7 +715,7 @@ def drawn(args: Args, replay: Replay, draw: Callable[[int], utils.Tree], step: i
 def learn_from_replay(
     args: Args, network: Network, mesh: Mesh, state: LearnerState, replay: Replay, step: int
 ) -> tuple[LearnerState, Metrics]:
-    """All of a cycle's batches go to the devices at once, and all its updates are one call."""
+    """Sends all of a cycle's batches to the devices at once, and makes all its updates in one call."""
 
     def draw(step: int) -> Batch:
         groups = updates_due(args, replay, step, args.policy_frequency)
@@ -746,12 +766,12 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], replay: Replay, r
 def choose(
     network: Network, policy: Policy, memory: None, obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[None, Array]:
-    """A step of a `Player`. This one has no memory, and no use for the last reward."""
+    """Takes a step of the `Player`, which has no memory and no use for the last reward."""
     return None, act(network, policy, obs, noise)
 
 
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=noise_of(spaces),
@@ -792,27 +812,27 @@ def split_devices(args: Args, parts: int, has_image: bool) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Of the learner devices of all processes."""
+    """Returns a mesh of the learner devices of all processes."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
 
 
 def check(args: Args, env: utils.HostEnv) -> None:
-    """What this method needs of its flags."""
-    cure = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
-    utils.require("norm_reward" not in env.normalisers, cure)
+    """Refuses flags that this method cannot work with."""
+    hint = "NormalizeReward hides the env's scores, and this script has no such normaliser; drop the wrapper."
+    utils.require("norm_reward" not in env.normalisers, hint)
     spaces = env.spaces
     utils.require(spaces.bounded, "tanh cannot span unbounded actions; bound them, or use sebulba_ppo.py.")
     utils.require(not spaces.pixels or args.preset != "fast", "--preset fast is for vectors; leave it out.")
-    cure = "CleanRL has no SAC for discrete actions on vectors; leave out --preset cleanrl."
-    utils.require(spaces.kind != "discrete" or args.preset != "cleanrl", cure)
-    cure = "--preset strong and --cross-q are for vectors and continuous actions; leave them out."
-    utils.require(spaces.kind == "continuous" or not (args.cross_q or args.preset == "strong"), cure)
+    hint = "CleanRL has no SAC for discrete actions on vectors; leave out --preset cleanrl."
+    utils.require(spaces.kind != "discrete" or args.preset != "cleanrl", hint)
+    hint = "--preset strong and --cross-q are for vectors and continuous actions; leave them out."
+    utils.require(spaces.kind == "continuous" or not (args.cross_q or args.preset == "strong"), hint)
     utils.require(
         spaces.blank_obs.vector is not None or not args.norm_obs, "--norm-obs is for vectors; leave it out."
     )
-    cure = "no policy has more entropy than the uniform one; give a --target-entropy-scale of at most 1."
-    utils.require(not spaces.discrete or args.target_entropy_scale <= 1, cure)
+    hint = "no policy has more entropy than the uniform one; give a --target-entropy-scale of at most 1."
+    utils.require(not spaces.discrete or args.target_entropy_scale <= 1, hint)
 
     threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
     learners = args.num_processes * len(args.learner_device_ids)

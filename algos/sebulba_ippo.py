@@ -5,7 +5,7 @@ MAPPO, with --centralized-critic: Yu et al. 2021, arxiv.org/abs/2103.01955
 Sebulba: Hessel et al. 2021, arxiv.org/abs/2104.06272
 
     actor threads --- rollout k ----------> learner, data-parallel
-    own envs each <-- policy k+1-lag ------ over the learner devices
+    own envs each <-- policy k - lag ------ over the learner devices
 
 The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
 learner take turns, and with 1 they overlap.
@@ -62,7 +62,7 @@ class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, d
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = False  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
@@ -91,6 +91,7 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          16),
     "learning_rate":    (2.5e-4,    1e-3,       4e-4),
     "clip_coef":        (0.1,       0.2,        0.2),
+    "clip_vloss":       (False,     False,      False),
     "damp_outliers":    (True,      False,      False),
     "max_grad_norm":    (0.5,       5.0,        5.0),
     "ent_coef":         (0.01,      0.01,       0.0),
@@ -116,7 +117,7 @@ PRESETS = {  # what each changes of the defaults
 
 
 class Categorical(NamedTuple):
-    """K independent choices among A options each. K is 1 unless the env's action has several parts."""
+    """Makes K independent choices among A options each. K is 1 unless the action has several parts."""
 
     logits: Array  # [B, K, A]; an action is an index for each choice, [B, K]
 
@@ -155,7 +156,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
@@ -188,7 +189,7 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> tuple[Categorical | Gaussian, Array]:
-        """The action distribution and the value [B] of prepared observations, one agent a row."""
+        """Returns the action distribution and the value [B] of prepared observations, one agent a row."""
         own = obs._replace(vector=obs.vector[:, : self.own_size])
         if obs.image is not None and obs.image.shape[-1] > self.own_channels:
             own = own._replace(image=obs.image[..., : self.own_channels])
@@ -204,7 +205,7 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+    """Reshapes [B, K * A] to [B, K, A], and gives an illegal action no chance.
 
     Several choices always have a mask: it pads those with fewer options, and its shape gives A.
     """
@@ -231,14 +232,14 @@ def build_network(args: Args, spaces: utils.TeamSpaces, training: bool = True) -
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     params: optax.Params
     obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
-    """[T, B, N, ...]: T steps of N agents in each of B envs."""
+    """Holds T steps of N agents in each of B envs, [T, B, N, ...]."""
 
     obs: utils.Obs  # not yet prepared. Its mask allows nothing to an opponent, or an agent that has left
     action: Array
@@ -252,7 +253,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[N, ...]: steps to learn from."""
+    """Holds N steps to learn from, [N, ...]."""
 
     obs: utils.Obs  # prepared
     action: Array
@@ -274,7 +275,7 @@ def present_mean(x: Array, obs: utils.Obs) -> Array:
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
-    """A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
+    """Returns A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
 
     A termination has no future value; a time limit has. Either one ends the sum.
     """
@@ -292,7 +293,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
 
 # In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
-    """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
+    """Returns -min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and its metrics."""
     mean = functools.partial(present_mean, obs=batch.obs)
     log_ratio = dist.log_prob(batch.action) - batch.log_prob
     ratio = jnp.exp(log_ratio)
@@ -320,7 +321,7 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`bind_and_fetch` brings these to the host in one array, so even an index is a float."""
+    """Holds what `act` returns. It reaches the host as one array, so even an index is a float."""
 
     value: Array
     log_prob: Array
@@ -332,7 +333,7 @@ def noise_of(spaces: utils.TeamSpaces) -> utils.Noise:
 
 
 def act(network: ActorCritic, policy: Policy, obs: utils.Obs, noise: Array) -> Acted:
-    """[B, N, ...]"""
+    """Chooses an action for each agent in each env, [B, N, ...]."""
 
     def act_in_rows(params: optax.Params, obs: utils.Obs, noise: Array) -> Acted:
         dist, value = network.apply(params, obs)
@@ -356,7 +357,7 @@ def local_copy(policy: Policy, device: jax.Device) -> Policy:
 
 
 def as_one_team(rollout: Rollout) -> Rollout:
-    """Each agent earns the sum of all rewards, until the last one's episode ends.
+    """Gives each agent the sum of all rewards, until the last one's episode ends.
 
     For one that has left, the mean value of those that stay stands in: they all foresee the same return.
     """
@@ -382,7 +383,7 @@ class Actor(threading.Thread):
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
+        """Makes the actor of the envs `indices`. `first_step` is where this launch began."""
         super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
         self.spaces = env.spaces
@@ -501,14 +502,14 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    """Returns Adam without its learning rate. It works on one flat vector, which is faster."""
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
 @functools.partial(utils.quick_jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
-    """Each agent has its own normalisers, [N, ...], and with --policy-per-agent its own of everything."""
+    """Gives each agent its own normalisers, [N, ...], and with --policy-per-agent its own networks too."""
     network = build_network(args, spaces)
     obs = utils.channels_last(utils.merge_axes(spaces.blank_obs))
     agents = len(spaces.agents)
@@ -533,12 +534,12 @@ def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState
 
 
 def flatten(x: Array) -> Array:
-    """[T, B, ...] -> [B * T, ...], env by env."""
+    """Reshapes [T, B, ...] to [B * T, ...], env by env."""
     return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
 
 def shuffle(key: Array, args: Args, total_rows: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
+    """Returns this device's rows for each update, [updates, rows]. Each epoch uses each row once.
 
     The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
     share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
@@ -558,7 +559,7 @@ def shuffle(key: Array, args: Args, total_rows: int) -> Array:
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step on a minibatch, of which each device has a share."""
+    """Takes one gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
         moments = utils.batch_moments(batch.advantage, is_present(batch.obs))
         batch = batch._replace(advantage=utils.standardise(batch.advantage, moments))
@@ -603,7 +604,7 @@ def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
 
 
 def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
-    """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
+    """Centres advantages on their `own` mean, and divides them by the deviation of the last 30 cycles or so.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
@@ -622,7 +623,7 @@ def learn_from_rollout(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs.
+    """Makes one cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
@@ -664,7 +665,7 @@ def learn_as_agents(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """`learn_from_rollout` for all agents together, or for each as a team of one."""
+    """Calls `learn_from_rollout` for all agents together, or for each as a team of one."""
     state = update_normalisers(args, network, state, rollout)
     learn = functools.partial(learn_from_rollout, args, network, progress=progress)
     if not network.policy_per_agent:
@@ -688,7 +689,7 @@ def learn_on_mesh(
     actor_moments: utils.Moments | None,
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
-    """`learn_as_agents` on every learner device, each with its share of the rollout's envs."""
+    """Runs `learn_as_agents` on every learner device, each with its share of the rollout's envs."""
     in_specs = (P(), None, P(), BY_ENV, P(), P())  # one for each argument
     # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     learn = jax.shard_map(learn_as_agents, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
@@ -696,7 +697,7 @@ def learn_on_mesh(
 
 
 def join_rollouts(rollouts: Sequence[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
-    """The actors' rollouts as one, shared out over the learner devices of all processes."""
+    """Joins the actors' rollouts, and shares them out over the learner devices of all processes."""
     if len(actors) == 1 and [actors[0].device] == list(mesh.devices):
         return rollouts[0]  # which is whole, and in its place
     parts = jax.device_put(rollouts, mesh.local_devices[0])
@@ -742,12 +743,12 @@ def train(args: Args, env: utils.HostEnv, actors: list[Actor], run: utils.Run) -
 def choose(
     network: ActorCritic, policy: Policy, memory: None, obs: utils.Obs, reward: Array, noise: Array
 ) -> tuple[None, Array]:
-    """A step of a `Player`. This one has no memory, and no use for the last reward."""
+    """Takes a step of the `Player`, which has no memory and no use for the last reward."""
     return None, act(network, policy, obs, noise).action
 
 
 def player(args: Args, spaces: utils.TeamSpaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=noise_of(spaces),
@@ -780,7 +781,7 @@ def with_defaults(args: Args, env: utils.HostEnv) -> Args:
 
 
 def threads_for(args: Args) -> int:
-    """The most threads per device that have a core and at least 8 envs each, and share the envs evenly."""
+    """Returns the most threads per device that share the envs evenly, with a core and 8 envs for each."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     envs = args.num_envs // args.num_processes
     devices = len(args.actor_device_ids)
@@ -805,13 +806,13 @@ def split_devices(args: Args, parts: int, has_image: bool) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Of the learner devices of all processes."""
+    """Returns a mesh of the learner devices of all processes."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
 
 
 def check(args: Args, env: utils.HostEnv) -> None:
-    """What this method needs of its flags."""
+    """Refuses flags that this method cannot work with."""
     threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
     learners = args.num_processes * len(args.learner_device_ids)
     reason = f"{threads} actor thread(s) and {learners} learner device(s) share them"
@@ -820,8 +821,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     parts = args.num_minibatches * learners
     reason = f"for {args.num_envs} envs to fill {args.num_minibatches} minibatches on {learners} device(s)"
     utils.require_multiple("--num-steps", args.num_steps, parts // math.gcd(parts, args.num_envs), reason)
-    cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
-    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
+    hint = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
+    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, hint)
 
     steps = args.num_envs * args.num_steps // args.num_processes
     obs_bytes = utils.bytes_of(env.spaces.blank_obs) * (1 + args.policy_lag)  # of each rollout under way

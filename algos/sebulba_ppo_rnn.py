@@ -5,7 +5,7 @@ PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347
 Sebulba: Hessel et al. 2021, arxiv.org/abs/2104.06272
 
     actor threads --- rollout k ----------> learner, data-parallel
-    own envs each <-- policy k+1-lag ------ over the learner devices
+    own envs each <-- policy k - lag ------ over the learner devices
 
 The policy that collects rollout k has learned from k - lag rollouts: with --policy-lag 0 actors and
 learner take turns, and with 1 they overlap.
@@ -45,7 +45,7 @@ Metrics = dict[str, Array]  # by their tags in the log
 @dataclass
 class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run folder and evaluation
     env_id: str = "Breakout-v5"  # an envpool or Gymnasium id, module:Class or module:make_env
-    preset: Literal["default", "fast", "cleanrl", "gpu"] = "default"  # fast: a short budget for images
+    preset: Literal["default", "fast", "cleanrl", "gpu"] = "default"  # fast: learns images sooner
 
     num_envs: utils.Count = AUTO  # over all actor threads
     num_steps: utils.Count = AUTO  # per env in a rollout
@@ -54,16 +54,16 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
     learning_rate: utils.Positive = AUTO  # of Adam
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: utils.Fraction = 0.99  # discount
-    gae_lambda: utils.Fraction = AUTO  # 0 trusts the critic, 1 the rewards
+    gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = False  # clip the value's change by the same amount
+    clip_vloss: bool = AUTO  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
     norm_adv: bool = True  # centre each rollout's advantages, and divide them by their running deviation
     damp_outliers: bool = AUTO  # as CleanRL: standardise advantages per minibatch, and clip scaled rewards
-    norm_obs: bool = True  # standardise the observation's vector, or else its pixels
+    norm_obs: bool = AUTO  # standardise the observation's vector, or else its pixels
     norm_reward: bool = AUTO  # divide rewards by the running deviation of the discounted return
     shared_torso: bool = AUTO  # one torso for policy and value
     hidden_sizes: tuple[utils.Size, ...] = (64, 64)  # of the torso on vectors
@@ -78,16 +78,17 @@ class Args(utils.HostArgs, utils.CnnArgs):  # the flags of the env, devices, run
 DEFAULTS = {  # "mixed" is an image beside a vector
     "kind":             ("pixels",   "mixed",    "discrete", "continuous"),
     "total_timesteps":  (10_000_000, 10_000_000, 500_000,    1_000_000),
-    "num_envs":         (32,         8,          16,         16),
-    "num_steps":        (32,         128,        128,        128),
-    "update_epochs":    (2,          4,          4,          10),
+    "num_envs":         (8,          8,          16,         16),
+    "num_steps":        (128,        128,        128,        128),
+    "update_epochs":    (4,          4,          4,          10),
     "num_minibatches":  (4,          4,          4,          4),
-    "learning_rate":    (8e-4,       1e-3,       2e-3,       1e-3),
-    "clip_coef":        (0.2,        0.2,        0.2,        0.2),
-    "gae_lambda":       (0.8,        0.95,       0.95,       0.95),
+    "learning_rate":    (2.5e-4,     1e-3,       2e-3,       1e-3),
+    "clip_coef":        (0.1,        0.2,        0.2,        0.2),
+    "clip_vloss":       (True,       False,      False,      False),
     "damp_outliers":    (True,       False,      False,      False),
     "max_grad_norm":    (0.5,        5.0,        5.0,        5.0),
     "ent_coef":         (0.01,       0.01,       0.01,       0.0),
+    "norm_obs":         (False,      True,       True,       True),
     "norm_reward":      (False,      True,       True,       True),
     "shared_torso":     (True,       True,       False,      False),
     "recurrent_size":   (128,        128,        64,         64),
@@ -96,14 +97,23 @@ DEFAULTS = {  # "mixed" is an image beside a vector
     "eval_every":       (1_000_000,  1_000_000,  125_000,    200_000),
 }  # fmt: skip
 PRESETS = {  # what each changes of the defaults
-    "fast": dict(total_timesteps=3_000_000),
+    "fast": dict(
+        total_timesteps=3_000_000,
+        num_envs=32,
+        num_steps=32,
+        update_epochs=2,
+        learning_rate=8e-4,
+        gae_lambda=0.8,
+        clip_coef=0.2,
+        clip_vloss=False,
+        norm_obs=True,
+    ),
     "cleanrl": dict(  # the settings of its ppo.py
         num_envs=4,
         num_steps=128,
         update_epochs=4,
         num_minibatches=4,
         learning_rate=2.5e-4,
-        gae_lambda=0.95,
         clip_vloss=True,
         max_grad_norm=0.5,
         damp_outliers=True,
@@ -132,7 +142,7 @@ PRESETS = {  # what each changes of the defaults
         checkpoint_every=1_000_000,
         eval_every=2_000_000,
     ),
-    "gpu pixels": dict(total_timesteps=50_000_000, num_minibatches=4, learning_rate=2.5e-4, clip_coef=0.1),
+    "gpu pixels": dict(total_timesteps=50_000_000, num_minibatches=4),  # on top of "gpu", for images
 }
 ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.0}  # --env-kwargs wins
 
@@ -141,7 +151,7 @@ ATARI = {"episodic_life": True, "reward_clip": True, "repeat_action_probability"
 
 
 class Categorical(NamedTuple):
-    """K independent choices among A options each. K is 1 unless the env's action has several parts."""
+    """Makes K independent choices among A options each. K is 1 unless the action has several parts."""
 
     logits: Array  # [B, K, A]; an action is an index for each choice, [B, K]
 
@@ -179,7 +189,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, obs: utils.Obs) -> Array:
-        """Images [B, H, W, C], vectors [B, D] or both -> features [B, F]."""
+        """Maps images [B, H, W, C], vectors [B, D] or both to features [B, F]."""
         init = orthogonal(math.sqrt(2))
         features = []
         if obs.image is not None:
@@ -201,7 +211,7 @@ class Encoder(nn.Module):
 
 
 def lstm_step(memory: Array, drive: Array, own: Array) -> Array:
-    """[output | cell] -> the same after a step. The gates sum the input's `drive` and its `own`."""
+    """Advances a memory [output | cell] by a step. The gates sum the input's `drive` and its `own`."""
     _, cell = jnp.split(memory, 2, axis=-1)
     write, keep, new, show = jnp.split(drive + own, 4, axis=-1)
     cell = nn.sigmoid(keep + 1) * cell + nn.sigmoid(write) * nn.tanh(new)  # + 1: it starts out remembering
@@ -221,7 +231,7 @@ class Recurrent(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, first: Array, memory: Array) -> tuple[Array, Array]:
-        """[B * T, F], env by env, and the memory before, [B, M] -> the outputs and the memory after."""
+        """Maps inputs [B * T, F] and a memory [B, M] to the outputs and the memory after them."""
         cell, gates = (lstm_step, 4) if self.cell == "lstm" else (gru_step, 3)
         drives = nn.Dense(gates * self.size, kernel_init=orthogonal())(x)  # for all steps at once
         kernel = self.param("recurrent_kernel", orthogonal(), (self.size, gates * self.size))
@@ -240,7 +250,7 @@ class Recurrent(nn.Module):
 
 
 class Past(NamedTuple):
-    """What each env's step inherits from the one before."""
+    """Holds what each env's step inherits from the one before."""
 
     action: Array
     reward: Array
@@ -263,7 +273,7 @@ class ActorCritic(nn.Module):
     def __call__(
         self, obs: utils.Obs, past: Past, memory: Array
     ) -> tuple[Categorical | Gaussian, Array, Array]:
-        """The action distribution and the value of prepared observations [B * T], and the memory after them.
+        """Returns the action distribution, the value and the last memory, for observations [B * T].
 
         The memory is [B, 2, M]: that of the policy, and that of the value.
         """
@@ -293,7 +303,7 @@ class ActorCritic(nn.Module):
 
 
 def masked_logits(head: Array, mask: Array | None) -> Array:
-    """[B, K * A] -> [B, K, A], with no chance for an illegal action.
+    """Reshapes [B, K * A] to [B, K, A], and gives an illegal action no chance.
 
     Several choices always have a mask: it pads those with fewer options, and its shape gives A.
     """
@@ -319,7 +329,7 @@ def build_network(args: Args, spaces: utils.Spaces, training: bool = True) -> Ac
 
 
 def no_past(args: Args, spaces: utils.Spaces, count: int) -> tuple[Past, Array]:
-    """Of envs that begin an episode, and their memory."""
+    """Returns the past and the memory of envs that begin an episode."""
     action = np.zeros((count, spaces.action_width), np.float32)
     memory = np.zeros((count, 2, args.recurrent_size * (2 if args.cell == "lstm" else 1)), np.float32)
     return Past(action, np.zeros(count, np.float32), np.ones(count, bool)), memory
@@ -329,14 +339,14 @@ def no_past(args: Args, spaces: utils.Spaces, count: int) -> tuple[Past, Array]:
 
 
 class Policy(NamedTuple):
-    """All that acting needs."""
+    """Holds all that acting needs."""
 
     params: optax.Params
     obs_moments: utils.Moments | None
 
 
 class Rollout(NamedTuple):
-    """[T, B, ...]: T steps in each of B envs."""
+    """Holds T steps in each of B envs, [T, B, ...]."""
 
     obs: utils.Obs  # as the env gave it, not yet prepared
     past: Past
@@ -352,7 +362,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """[N * T, ...]: N whole sequences to learn from."""
+    """Holds N whole sequences to learn from, [N * T, ...]."""
 
     obs: utils.Obs  # prepared
     past: Past
@@ -365,7 +375,7 @@ class Batch(NamedTuple):
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
-    """A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
+    """Returns A_t = delta_t + gamma lambda A_t+1, with delta_t = r_t + gamma V(s_t+1) - V(s_t). [T, B]
 
     A termination has no future value; a time limit has. Either one ends the sum.
     """
@@ -383,7 +393,7 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Array:
 
 # In compiled code `args` is `utils.traced(args)`, whose floats are traced: use jnp.where on them, not `if`.
 def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Args) -> tuple[Array, Metrics]:
-    """-min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and what to log of it."""
+    """Returns -min(ratio A, clip(ratio) A) + vf_coef (V - target)^2 / 2 - ent_coef H, and its metrics."""
     log_ratio = dist.log_prob(batch.action) - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
@@ -410,7 +420,7 @@ def ppo_loss(dist: Categorical | Gaussian, value: Array, batch: Batch, args: Arg
 
 
 class Acted(NamedTuple):
-    """`bind_and_fetch` brings these to the host in one array, so even an index is a float."""
+    """Holds what `act` returns. It reaches the host as one array, so even an index is a float."""
 
     value: Array
     log_prob: Array
@@ -441,7 +451,7 @@ class Actor(threading.Thread):
     def __init__(
         self, args: Args, env: utils.HostEnv, device: jax.Device, indices: Array, first_step: int
     ) -> None:
-        """`indices` are those of its envs among all, and `first_step` is where this launch began."""
+        """Makes the actor of the envs `indices`. `first_step` is where this launch began."""
         super().__init__(daemon=True)  # unlike an executor's, so an env that hangs cannot hold the process
         self.args = args
         self.spaces = env.spaces
@@ -569,7 +579,7 @@ class LearnerState(NamedTuple):
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
-    """Adam without its learning rate, on one flat vector: a few large operations beat many small ones."""
+    """Returns Adam without its learning rate. It works on one flat vector, which is faster."""
     clip = optax.clip_by_global_norm(args.max_grad_norm)
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
@@ -588,12 +598,12 @@ def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
 
 
 def flatten(x: Array) -> Array:
-    """[T, B, ...] -> [B * T, ...], env by env."""
+    """Reshapes [T, B, ...] to [B * T, ...], env by env."""
     return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])
 
 
 def shuffle(key: Array, args: Args, total_rows: int) -> Array:
-    """Which of this device's rows go into each update: [updates, rows]. Each epoch uses each row once.
+    """Returns this device's rows for each update, [updates, rows]. Each epoch uses each row once.
 
     The envs form groups that never span two devices. Each group is shuffled by itself, and gives an equal
     share to each minibatch. So no row has to move, and minibatches are the same on any number of devices.
@@ -613,7 +623,7 @@ def shuffle(key: Array, args: Args, total_rows: int) -> Array:
 def update(
     args: Args, network: ActorCritic, state: LearnerState, batch: Batch, learning_rate: Array
 ) -> tuple[LearnerState, Metrics]:
-    """One gradient step on a minibatch, of which each device has a share."""
+    """Takes one gradient step on a minibatch, of which each device has a share."""
     if args.norm_adv and args.damp_outliers:
         batch = batch._replace(
             advantage=utils.standardise(batch.advantage, utils.batch_moments(batch.advantage))
@@ -648,7 +658,7 @@ def scale_rewards(args: Args, reward: Array, returns: utils.Moments) -> Array:
 
 
 def scale_advantages(state: LearnerState, advantage: Array, own: utils.Moments) -> tuple[LearnerState, Array]:
-    """Centred on their `own` mean, and divided by the deviation of about the last 30 cycles.
+    """Centres advantages on their `own` mean, and divides them by the deviation of the last 30 cycles or so.
 
     Their own deviation would shrink just those that hold a rare, large reward, and so hide the risk of it.
     """
@@ -667,7 +677,7 @@ def learn_from_rollout(
     actor_moments: utils.Moments | None,
     progress: Array,
 ) -> tuple[LearnerState, Metrics]:
-    """One cycle's updates, on one device's envs.
+    """Makes one cycle's updates, on one device's envs.
 
     Observations are standardised as the actors saw them, or the ratio would not start at 1.
     """
@@ -722,7 +732,7 @@ def learn_on_mesh(
     actor_moments: utils.Moments | None,
     progress: float,
 ) -> tuple[LearnerState, Metrics]:
-    """`learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
+    """Runs `learn_from_rollout` on every learner device, each with its share of the rollout's envs."""
     in_specs = (P(), None, P(), BY_ENV, P(), P())  # one for each argument
     # Without check_vma, `grad` gives each device's own gradient, which the update then averages.
     learn = jax.shard_map(learn_from_rollout, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=False)
@@ -730,7 +740,7 @@ def learn_on_mesh(
 
 
 def join_rollouts(rollouts: Sequence[Rollout], actors: list[Actor], mesh: Mesh) -> Rollout:
-    """The actors' rollouts as one, shared out over the learner devices of all processes."""
+    """Joins the actors' rollouts, and shares them out over the learner devices of all processes."""
     if len(actors) == 1 and [actors[0].device] == list(mesh.devices):
         return rollouts[0]  # which is whole, and in its place
     parts = jax.device_put(rollouts, mesh.local_devices[0])
@@ -781,7 +791,7 @@ def choose(
     reward: Array,
     noise: Array,
 ) -> tuple[tuple[Past, Array], Array]:
-    """A step of a `Player`."""
+    """Takes a step of the `Player`."""
     past, memory = kept
     acted = act(network, policy, obs, past._replace(reward=reward), memory, noise)
     past = Past(jnp.float32(acted.action), reward, jnp.zeros_like(past.first))
@@ -789,7 +799,7 @@ def choose(
 
 
 def player(args: Args, spaces: utils.Spaces, policy: Policy, deterministic: bool) -> utils.Player:
-    """How this agent plays: in evaluation, from `load_policy`, and in an ONNX file."""
+    """Returns the agent as it plays in evaluation, from `load_policy` and in an ONNX file."""
     return utils.Player(
         choose=functools.partial(choose, build_network(args, spaces, training=False), policy),
         draw_noise=noise_of(spaces),
@@ -831,13 +841,13 @@ def split_devices(args: Args, parts: int, has_image: bool) -> Args:
 
 
 def learner_mesh(args: Args) -> Mesh:
-    """Of the learner devices of all processes."""
+    """Returns a mesh of the learner devices of all processes."""
     devices = [jax.local_devices(p)[i] for p in range(args.num_processes) for i in args.learner_device_ids]
     return Mesh(devices, ("learner",), axis_types=(AxisType.Auto,))
 
 
 def check(args: Args, env: utils.HostEnv) -> None:
-    """What this method needs of its flags."""
+    """Refuses flags that this method cannot work with."""
     utils.require(env.spaces.pixels or args.preset != "fast", "--preset fast is for images; leave it out.")
     threads = args.num_processes * len(args.actor_device_ids) * args.num_actor_threads
     learners = args.num_processes * len(args.learner_device_ids)
@@ -847,8 +857,8 @@ def check(args: Args, env: utils.HostEnv) -> None:
     parts = args.num_minibatches * learners
     reason = f"{args.num_minibatches} minibatches of whole sequences on {learners} device(s)"
     utils.require_multiple("--num-envs", args.num_envs, math.lcm(threads, parts), reason)
-    cure = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
-    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, cure)
+    hint = "a minibatch of one step has no spread; lower --num-minibatches, or use --no-norm-adv."
+    utils.require(args.num_envs * args.num_steps > args.num_minibatches or not args.norm_adv, hint)
 
     steps = args.num_envs * args.num_steps // args.num_processes
     obs_bytes = utils.bytes_of(env.spaces.blank_obs) * (1 + args.policy_lag)  # of each rollout under way

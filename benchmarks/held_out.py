@@ -27,12 +27,12 @@ TASKS = [
     Task("sebulba_ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 0.964),
     Task("sebulba_ppo", "MiniGrid-Empty-Random-5x5-v0", 100_000, 0.968),
     Task("sac", "MiniGrid-Empty-Random-5x5-v0", 20_000, 0.968),
-    Task("r2d2", "MiniGrid-Empty-Random-5x5-v0", 20_000, 0.968),
-    # The env's reward_threshold in Gymnasium.
+    Task("r2d2", "MiniGrid-Empty-Random-5x5-v0", 20_000, 0.968),  # not held out: it chose R2D2's --n-step
+    # The env's reward_threshold in Gymnasium. A taxi that never picks anyone up scores -200.
     Task("sebulba_ppo", "FrozenLake8x8-v1", 300_000, 0.85),
-    Task("sebulba_ppo", "Taxi-v3", 300_000, 8),
-    Task("sac", "Taxi-v3", 40_000, 8),
-    Task("r2d2", "Taxi-v3", 40_000, 8),
+    Task("sebulba_ppo", "Taxi-v3", 300_000, 8, floor=-200),
+    Task("sac", "Taxi-v3", 40_000, 8, floor=-200),
+    Task("r2d2", "Taxi-v3", 40_000, 8, floor=-200),
     # That of the baselines in gymnax's README.
     Task("anakin_ppo", "Catch-bsuite", 500_000, 1),
     Task("anakin_ppo", "UmbrellaChain-bsuite", 500_000, 1),
@@ -82,7 +82,7 @@ def reference_score(task: Task) -> float:
 
 
 def main(folder: Path = Path("runs/held-out"), /, reference: str = "") -> None:
-    """Prints a Markdown table, in which random play is 0 and the reference score 1.
+    """Prints a Markdown table, in which a task's floor is 0 and its reference score 1.
 
     Args:
         folder: of the suite's runs

@@ -61,7 +61,9 @@ def exploitability(run: Path, samples: int = 4000) -> float:
 
     @functools.cache
     def chance(seat: int, obs: tuple[float, ...]) -> float:
-        (actions,) = policy({f"player_{seat}": np.tile(obs, (samples, 1))}).values()
+        player = f"player_{seat}"
+        both_legal = {player: np.ones((samples, 2), bool)}
+        actions = policy({player: np.tile(obs, (samples, 1))}, mask=both_legal)[player]
         return float(np.mean(actions == BET))
 
     return float(np.mean(best_responses(lambda seat, obs: chance(seat, tuple(obs.tolist())))))

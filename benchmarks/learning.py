@@ -61,6 +61,12 @@ def defaults_suite(tasks: list[zoo.Task]) -> list[Experiment]:
     return [Experiment(task.script, task.env_id, f"{flags} {task.steps}", (11, 12, 13)) for task in tasks]
 
 
+def cleanrl_suite() -> list[Experiment]:
+    """CleanRL's settings, on tasks for which it has published scores."""
+    flags = "--preset cleanrl --eval-episodes 0"
+    return [Experiment("sebulba_ppo", "Hopper-v5 HalfCheetah-v5 CartPole-v1 Acrobot-v1", flags, (11, 12, 13))]
+
+
 def presets_suite() -> list[Experiment]:
     """The presets that save steps or time, on seeds that they were not tuned on."""
     mujoco, seeds = "Hopper-v5 HalfCheetah-v5 Walker2d-v5 Ant-v5", (4, 5, 6)
@@ -208,6 +214,7 @@ SUITES = {
     "small": small_suite(),
     "zoo": defaults_suite(zoo.TASKS),
     "held-out": defaults_suite(held_out.TASKS),
+    "cleanrl": cleanrl_suite(),
     "presets": presets_suite(),
     "warm": warm_suite(),
     "games": games_suite(),

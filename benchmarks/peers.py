@@ -385,7 +385,7 @@ def random_jax_team(args: Any, log: Log) -> None:
 
     def step(envs: Any, drawn: Any) -> Any:
         keys, _ = drawn
-        action = env.spaces.random_actions(envs.obs, jax.random.uniform(keys[0], envs.obs.mask.shape))
+        action = env.spaces.actions_from_noise(envs.obs, jax.random.uniform(keys[0], envs.obs.mask.shape))
         return env.advance(drawn, envs, action)[0], None
 
     play = jax.jit(lambda envs, key: jax.lax.scan(step, envs, env.draw(key, 50, args.num_envs))[0])

@@ -21,8 +21,10 @@ class Task(NamedTuple):
     env_id: str
     steps: int
     score: float  # from the zoo's benchmark.md: one run, tuned for this task, on an older version of the env
+    floor: float | None = None  # the score that counts as 0, where random play is too bad to be that
 
 
+SOLVED = 0.9  # the scaled score from which a task counts as solved
 DQN_TASKS = [
     ("CartPole-v1", 50_000, 500),
     ("Acrobot-v1", 100_000, -77),
@@ -72,21 +74,23 @@ def shown(score: float) -> str:
 
 
 def report(folder: Path, tasks: list[Task], make_env: Callable[[str], gym.Env]) -> None:
-    """Prints a Markdown table, and the mean of each script whose tasks have all been run."""
-    print("| script | env | steps | each seed | random | reference | scaled |\n" + "| --- " * 7 + "|")
+    """Prints a Markdown table, and the median of each script and of the suite once it is complete."""
+    print("| script | env | steps | each seed | floor | reference | scaled |\n" + "| --- " * 7 + "|")
     scaled = {}
     for task in tasks:
         cells = [f"`{task.script}`", task.env_id, f"{task.steps:,}", "not run", "", f"{task.score:,}", ""]
         if scores := last_scores(folder, task):
-            random = random_score(make_env, task.env_id)
-            scaled[task] = (statistics.mean(scores) - random) / (task.score - random)
-            cells[3:5] = "; ".join(map(shown, scores)), shown(random)
+            floor = random_score(make_env, task.env_id) if task.floor is None else task.floor
+            scaled[task] = (statistics.median(scores) - floor) / (task.score - floor)
+            cells[3:5] = "; ".join(map(shown, scores)), shown(floor)
             cells[6] = f"{scaled[task]:.2f}"
         print(f"| {' | '.join(cells)} |")
-    for script in dict.fromkeys(task.script for task in tasks):
-        own = [task for task in tasks if task.script == script]
-        if all(task in scaled for task in own):
-            print(f"{script}: mean {statistics.mean(scaled[task] for task in own):.2f}")
+    groups = {task.script: [other for other in tasks if other.script == task.script] for task in tasks}
+    for name, group in (groups | {"all": tasks}).items():
+        if all(task in scaled for task in group):
+            median = statistics.median(scaled[task] for task in group)
+            solved = sum(scaled[task] >= SOLVED for task in group)
+            print(f"{name}: median {median:.2f}, {solved} of {len(group)} solved")
 
 
 def main(folder: Path = Path("runs/zoo"), /) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cleanpod_utils as utils
-from cleanpod_utils.envs.spaces import Offer
+from cleanpod_utils.envs.spaces.single import RawSpaces
 from cleanpod_utils.run import checkpoints
 
 ROOT = Path(__file__).parent.parent
@@ -102,7 +102,7 @@ def on_one_learner(f, *inputs):
 
 
 def spaces_of(observation, action, *mask, **options):
-    return utils.Spaces.of(Offer(observation, action, *mask), **options)
+    return utils.Spaces.of(RawSpaces(observation, action, *mask), **options)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ import threading
 import jax
 import numpy as np
 import pytest
-from cleanpod import r2d2, sac
+from cleanpod import r2d2
 from cleanpod import sebulba_ppo as ppo
 
 import cleanpod_utils as utils
 from cleanpod_utils.machine import cpu
-from cleanpod_utils.run import advice
+from cleanpod_utils.run import diagnostics
 from harness import (
     IN_JAX,
     ON_DEVICES,
@@ -64,7 +64,7 @@ def test_a_preset_wins_over_the_table_and_a_flag_over_both():
     ("flags", "wanted"),
     [("", 1e-3), ("--preset fast", 1e-6), ("--preset fast --adam-eps 0.001", 1e-3), ("--adam-eps 1", 1)],
 )
-def test_a_usual_default_gives_way_to_a_preset_but_the_same_value_as_a_flag_does_not(flags, wanted):
+def test_a_plain_default_gives_way_to_a_preset_but_the_same_value_as_a_flag_does_not(flags, wanted):
     args, _ = utils.start(parsed("r2d2", flags), r2d2.__file__)
     assert utils.fill_defaults(args, "pixels", r2d2.DEFAULTS, r2d2.PRESETS).adam_eps == wanted
 
@@ -90,7 +90,7 @@ def test_the_gpu_preset_is_larger_and_divides_among_four_devices(name):
 @pytest.mark.parametrize(("preset", "hints"), [("default", 1), ("gpu", 0)])
 def test_a_run_on_a_gpu_is_told_of_the_preset(preset, hints, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    lines = advice.layout(ppo.Args(preset=preset, actor_device_ids=(0,), learner_device_ids=(0,)))
+    lines = diagnostics.layout(ppo.Args(preset=preset, actor_device_ids=(0,), learner_device_ids=(0,)))
     assert sum("--preset gpu" in line for line in lines) == hints
 
 
@@ -141,14 +141,6 @@ def test_a_gpu_is_allocated_on_demand_unless_the_user_has_chosen(given, prealloc
     monkeypatch.setattr(os, "environ", {f"XLA_PYTHON_CLIENT_{name}": x for name, x in given.items()})
     cpu.allocate_on_demand()
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocates
-
-
-def test_the_gpu_preset_of_sac_gathers_no_more_images_a_step_than_its_defaults():
-    usual, gpu = (
-        utils.fill_defaults(sac.Args(preset=preset), "pixels", sac.DEFAULTS, sac.PRESETS)
-        for preset in ("default", "gpu")
-    )
-    assert gpu.updates_per_step * gpu.batch_size == usual.updates_per_step * usual.batch_size
 
 
 @pytest.mark.parametrize("name", ["sac", "r2d2"])

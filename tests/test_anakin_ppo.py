@@ -117,12 +117,13 @@ def test_a_registered_env_keeps_the_arguments_of_its_factory():
         call(f"""{flags} --env-kwargs '{{"share": 1}}'""")
 
 
-@pytest.mark.parametrize("env_id", ["toy_jax_envs:Mixed", "toy_jax_envs:Picture", "Breakout-MinAtar"])
-def test_other_observations_train(env_id):
-    result = call(f"--env-id {env_id} --num-envs 2 --num-steps 16 --total-timesteps 64 --eval-episodes 0")
-    assert result.steps == 64 and series(result.run_dir, "losses/entropy")[0][1] > 0.5
+@pytest.mark.parametrize("env_id", ["toy_jax_envs:MixedCue", "toy_jax_envs:PictureCue"])
+def test_a_cue_in_a_dict_or_in_an_image_is_learned(env_id):
+    sizes = "--num-envs 16 --num-steps 16 --total-timesteps 4096 --gamma 0"
+    before, after = call(f"--env-id {env_id} {sizes} --deterministic --eval-episodes 50").eval_returns
+    assert before < 5 and after > 6
 
 
-def test_a_grid_of_flags_is_not_standardised():
-    """That halved MinAtar's score."""
-    assert not harness.settled("anakin_ppo", "--env-id Breakout-MinAtar")[0].norm_obs
+def test_a_grid_is_learned():
+    before, after = call("--env-id Breakout-MinAtar --total-timesteps 1e5 --eval-episodes 50").eval_returns
+    assert before < 1 and after > 2

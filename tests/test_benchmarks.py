@@ -74,13 +74,16 @@ def test_a_run_that_ends_short_of_the_score_wins_no_race():
 
 def test_a_score_is_scaled_from_random_play_to_the_zoos_and_an_unfinished_run_is_left_out(capsys):
     """At random, MountainCar always takes its 200 steps. The zoo's PPO takes 110."""
-    for seed, (step, score) in enumerate([(10**6, -140), (10**6, -170), (500, -1)]):
+    for seed, (step, score) in enumerate([(10**6, -110), (10**6, -155), (10**6, -170), (500, -1)]):
         (folder := Path(f"MountainCar-v0__sebulba_ppo__{seed}")).mkdir()
         rows = f"step,seconds,tag,value\n0,0,eval/return,-200\n{step},1,eval/return,{score}\n"
         (folder / "metrics.csv").write_text(rows)
     zoo.main(Path())
     output = capsys.readouterr().out
-    assert "| -140; -170 | -200 | -110 | 0.50 |" in output and "mean" not in output
+    assert "| -110; -155; -170 | -200 | -110 | 0.50 |" in output and "median" not in output
+    task = zoo.Task("sebulba_ppo", "MountainCar-v0", 10**6, -150, floor=-250)
+    zoo.report(Path(), [task, task._replace(score=-60), task._replace(score=130)], make_env=None)
+    assert "all: median 0.50, 1 of 3 solved" in capsys.readouterr().out
 
 
 def test_a_gpu_is_limited_by_the_slower_of_envs_and_products_and_a_cpu_by_both():

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import cleanpod_utils as utils
 import harness
 from cleanpod_utils.run import checkpoints
 from harness import (
+    IN_JAX,
     ON_DEVICES,
     QUICK,
     assert_one_curve,
@@ -76,18 +78,22 @@ def test_a_moved_run_goes_on_in_another_layout_with_its_schedule_and_optimiser(s
     assert_one_curve("a run; $moved")
 
 
-def test_the_documented_policy_loop_runs_without_the_simulator(script, start, monkeypatch, capsys):
+def test_the_documented_policy_loop_scores_as_an_evaluation_without_the_simulator(script, start, monkeypatch):
     team = script == "sebulba_ippo"
-    start("--run-dir runs/foraging --env-id Foraging-8x8-2p-1f-v3" if team else "--run-dir runs/cartpole")
-    (example,) = [
-        x
-        for x in harness.examples("sebulba_ippo.md" if team else "running.md", "python")
-        if "load_policy" in x
-    ]
+    folder = "runs/foraging" if team else "runs/cartpole"
+    if script in IN_JAX:  # whose CartPole starts in other states than Gymnasium's
+        call(script, f"--env-id CartPole-v1 --target-return 400 --eval-every 2e4 --run-dir {folder}")
+    else:
+        own = "--env-id Foraging-5x5-2p-1f-v3" if team else "--env-backend gymnasium"
+        (*_, evaluated) = start(f"{own} --deterministic --eval-episodes 1 --run-dir {folder}").eval_returns
+    page = "sebulba_ippo.md" if team else "running.md"
+    (example,) = [x for x in harness.examples(page, "python") if "load_policy" in x]
+    example = example.replace("sebulba_ppo", script).replace("8x8", "5x5")
+    example = example.replace(f'"{folder}"', f'"{folder}", deterministic=True')
     monkeypatch.setitem(sys.modules, "envpool", None)
     monkeypatch.setitem(sys.modules, "gymnax", None)
-    exec(example.replace("sebulba_ppo", script), scope := {})
-    assert scope["score"] in (0, 1) if team else 8 <= scope["score"] <= 500
+    exec(example.replace("seed=0", f"seed={utils.seed_for(1, 'eval', 0)}"), scope := {})
+    assert scope["score"] > 200 if script in IN_JAX else scope["score"] == evaluated
 
 
 def test_evaluation_in_batches_of_envs_gives_the_same_score(script, start):

@@ -19,7 +19,7 @@ def rewrite(path, change):
 def test_a_huge_reward_ends_the_run_naming_the_step_and_the_cause():
     flags = """--env-id toy_envs:Spike-v0 --env-kwargs '{"reward": 1e25}'"""
     with pytest.raises(
-        FloatingPointError, match="return_moments/var is not finite at step 512.*huge numbers"
+        FloatingPointError, match="return_moments/var is not finite at step 512.*huge number as a reward"
     ):
         call("sebulba_ppo", f"{PPO} {flags}")
     assert latest("run").meta["step"] == steps_of("run")[-1] == 384

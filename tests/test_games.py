@@ -25,12 +25,6 @@ def score(flags):
     return harness.call("sebulba_ippo", flags).eval_returns[0]
 
 
-@pytest.mark.parametrize(("env_id", "known"), [("Foraging-8x8-2p-1f-v3", True), ("toy_teams:Duel", False)])
-def test_rewards_are_summed_and_rare_inputs_magnified_only_in_the_known_envs(env_id, known):
-    args, _ = harness.settled("sebulba_ippo", f"--env-id {env_id}")
-    assert args.team_reward is args.magnify_rare is known
-
-
 def test_a_team_return_runs_on_through_the_steps_after_an_agent_has_left():
     """Agent 0 leaves with step 0. The episode ends with step 2, and the next meets a time limit at once."""
     value = np.float32([[1, 2], [99, 4], [99, 6], [7, 8]])[:, None]

@@ -120,3 +120,19 @@ def test_an_object_among_the_options_is_asked_for_again():
     assert (
         sebulba_ppo.main(sebulba_ppo.Args(**flags, **options, resume="run", total_timesteps=256)).steps == 256
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "env_id", "steps"),
+    [
+        ("sebulba_ppo", "CartPole-v1", 512),
+        ("sebulba_ppo_rnn", "Pendulum-v1", 2048),
+        ("anakin_ppo", "Pendulum-v1", 2048),
+        ("sac", "Pendulum-v1", 16),
+    ],
+)
+def test_cleanrls_preset_has_its_rollout_and_resumes(script, env_id, steps):
+    result = call(script, f"--env-id {env_id} --preset cleanrl --total-timesteps 1 --eval-episodes 0")
+    assert result.steps == steps
+    assert call(script, f"--resume {result.run_dir} --total-timesteps {steps + 1}").steps == 2 * steps

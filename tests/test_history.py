@@ -76,7 +76,7 @@ def test_a_folder_without_its_checkpoints_is_refused_untouched(flags, kept):
         Path("run", name).mkdir()
     before = contents("run")
     for command in ("--resume run", f"{SHORT} --auto-resume"):
-        with pytest.raises(utils.UsageError, match="has a log but no checkpoint"):
+        with pytest.raises(utils.UsageError, match="has no checkpoint to go on from"):
             call(command)
     assert contents("run") == before
 
@@ -84,7 +84,7 @@ def test_a_folder_without_its_checkpoints_is_refused_untouched(flags, kept):
 def test_a_run_that_died_before_its_first_checkpoint_restarts(monkeypatch):
     flags = """--env-id toy_envs:Faulty-v0 --env-kwargs '{"fault": "raise"}' --eval-episodes 0"""
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(utils.Run, "save", lambda _: None)  # as under kill -9
+        patch.setattr(utils.Run, "save", lambda *_, **__: None)  # as under kill -9
         call(f"{SHORT} {flags}")
     assert steps_of("run") == [128, 256, 384]
     assert call("--resume run --total-timesteps 256").steps == 256

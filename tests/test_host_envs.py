@@ -9,7 +9,7 @@ from cleanpod.sebulba_ppo import ATARI, Args
 
 import cleanpod_utils as utils
 import toy_spaces
-from cleanpod_utils.envs import pool
+from cleanpod_utils.envs.host import pool
 from harness import SHORT, assert_same_state, call, examples, series, shell
 
 

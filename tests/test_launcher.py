@@ -11,7 +11,7 @@ def test_forks_share_a_folder_with_a_utils_of_the_users_and_overwrite_nothing():
     Path("my ideas").mkdir()
     Path("my ideas/utils.py").write_text("mine")
     assert shell("cleanpod", "fork sac 'my ideas'")[0] == shell("cleanpod", "fork r2d2 'my ideas'")[0] == 0
-    for name in ("sac.py", "r2d2.py", "cleanpod_utils/envs/pool.py"):
+    for name in ("sac.py", "r2d2.py", "cleanpod_utils/envs/host/pool.py"):
         assert Path("my ideas", name).read_bytes() == (ROOT / "algos" / name).read_bytes()
         Path("my ideas", name).write_text("mine")
     for script, message in [("sac", "sac.py exists already"), ("anakin_ppo", "pool.py exists already")]:

@@ -20,10 +20,11 @@ LEVELS = {
 
 def test_no_part_imports_one_above_it():
     pairs = set()
-    for path in (ROOT / "algos/cleanpod_utils").glob("*/*.py"):
+    for path in (ROOT / "algos").glob("cleanpod_utils/*/**/*.py"):
+        package = path.parent.relative_to(ROOT / "algos").parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
                 name = "." * node.level + (node.module or "")
-                imported = importlib.util.resolve_name(name, f"cleanpod_utils.{path.parent.name}")
-                pairs.add((path.parent.name, imported.split(".")[1]))
+                imported = importlib.util.resolve_name(name, ".".join(package))
+                pairs.add((package[1], imported.split(".")[1]))
     assert ("run", "play") in pairs and [pair for pair in pairs if LEVELS[pair[0]] < LEVELS[pair[1]]] == []

@@ -20,6 +20,7 @@ import cleanpod_utils as utils
 import harness
 from cleanpod_utils.machine import limits
 from cleanpod_utils.run import checkpoints, folders
+from cleanpod_utils.run.store import Store
 from harness import CYCLE, QUICK, assert_one_curve, contents, latest
 
 call, shell = (functools.partial(f, "sebulba_ppo") for f in (harness.call, harness.shell))
@@ -54,13 +55,13 @@ def test_a_full_disk_is_reported_and_the_run_resumes():
 
 
 def test_a_failure_while_logging_saves_the_state_under_its_own_step(monkeypatch):
-    def record(run, step, scalars, record=utils.Run.log):
+    def record(run, step, scalars, record=Store.log):
         record(run, step, scalars)
         if step == 3 * CYCLE:
             raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(utils.Run, "log", record)
+        patch.setattr(Store, "log", record)
         start()
     assert latest("run").meta["step"] == 2 * CYCLE
     call("--resume run")

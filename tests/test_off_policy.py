@@ -67,7 +67,8 @@ def test_an_off_policy_script_keeps_to_the_mask_and_learns(script):
 def test_targets_leave_out_illegal_actions():
     mask = np.array([[[True, False]]] * 2)
     inputs = r2d2.no_inputs(utils.Obs(mask=mask), 1)
-    rows = r2d2.Sequences(inputs, None, np.zeros((2, 1)), np.zeros((2, 1), bool), np.ones((2, 1), bool))
+    no = np.zeros((2, 1), bool)
+    rows = r2d2.Sequences(inputs, None, np.zeros((2, 1)), no, ~no, no)
     q = r2d2.rescale(np.tile([3.0, 50.0], (2, 1, 1)))
     assert_allclose(r2d2.unscale(r2d2.n_step_target(q, q, rows, 1.0, 1)), [[3]], rtol=1e-5)
 

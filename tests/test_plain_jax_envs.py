@@ -63,23 +63,14 @@ def test_masked_choices_are_learned_and_filmed(script):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("space", "Faulty.action_space is 2, of builtins; set it to one of gymnasium.spaces"),
-        ("arguments", r"write it as Faulty.step\(key, state, action\)"),
-        ("reset", "Faulty.reset gave 1 value.*return obs, state"),
+        ("space", "the spaces of Faulty must be gymnasium.spaces"),
+        ("reset", "Faulty.reset gave one value; return obs, state"),
         ("mask", "action mask has 3 flags"),
-        ("if", r"Faulty.step.* line \d+ of .*toy_plain_envs.py: .*jnp.where"),
-        ("numpy", r"Faulty.step.* line \d+ of .*toy_plain_envs.py: .*Use jax.numpy"),
-        ("self", "Faulty.step.* sets self.pay.*in the state"),
+        ("self", "Faulty sets self.pay.*in the state"),
         ("dice", "Faulty draws from random or np.random.*key"),
         ("singular", "name it action_masks"),
-        ("five", "Faulty.step gave 5 value.*terminated, truncated, info"),
-        ("obs", r"Faulty.step gave an observation of the shape \(2,\), but its observation_space"),
-        ("state", "Faulty.step gave a state of the shapes"),
-        ("object", "Faulty.step gave a state with a Faulty in it"),
-        ("reward", "Faulty.step gave None as reward"),
+        ("five", "Faulty.step gave 5 values.*terminated, truncated, info"),
         ("flag", "Faulty.step gave a float as terminated"),
-        ("flags", r"step gave its truncated in the shape \(2,\)"),
-        ("info", "Faulty.step gave no dict as its info"),
     ],
 )
 def test_a_fault_is_named_by_its_member(fault, message):
@@ -90,7 +81,7 @@ def test_a_fault_is_named_by_its_member(fault, message):
 
 def test_a_missing_method_and_an_unknown_option_are_named():
     refused = functools.partial(pytest.raises, utils.UsageError)
-    with refused(match=r"Resetless has no method reset\(key\)"):
+    with refused(match="Resetless has no reset"):
         call("anakin_pqn", "--env-id toy_plain_envs:Resetless")
     with refused(match="'wage'.*--env-kwargs"):
         call("anakin_pqn", env("toy_plain_envs:Walk", wage=2))

@@ -34,7 +34,8 @@ def untrained(script, flags, monkeypatch):
         return np.float32(x + noise) if x.dtype == np.float32 else x
 
     def train(*inputs):
-        inputs[-1].state, inputs[-1].step = jax.tree.map_with_path(disturb, inputs[-1].state), 1
+        run = inputs[-1]
+        run.advance(jax.tree.map_with_path(disturb, run.state), run.record._replace(step=1), {"any": 0})
 
     monkeypatch.setattr(module, "train", train)
     call(script, f"{QUICK[script]} {flags} --run-dir run")

@@ -45,9 +45,9 @@ def test_targets_by_hand():
     reward = np.array([1, 2, 3, np.nan, 5, 6, 7, 8])[:, None]
     q = np.tile([0.0, 1], (8, 1, 1))
     target_q = np.array([[[h(999), h(8 * (row + 1))]] for row in range(8)])
-    target = r2d2.n_step_target(
-        q, target_q, r2d2.Sequences(r2d2.no_inputs(utils.Obs(), 1), None, reward, terminated, is_step), 0.5, 2
-    )
+    is_random = np.zeros_like(is_step)
+    rows = r2d2.Sequences(r2d2.no_inputs(utils.Obs(), 1), None, reward, terminated, is_step, is_random)
+    target = r2d2.n_step_target(q, target_q, rows, 0.5, 2)
     expected = [1 + 1 + 24 / 4, 2 + 1.5 + 32 / 4, 3 + 32 / 2, 32, 5, 6 + 3.5 + 64 / 4]
     assert_allclose(target[:, 0], [h(x) for x in expected], rtol=1e-5)
 
@@ -76,6 +76,12 @@ def test_the_defaults_open_a_lock_that_held_actions_cannot(monkeypatch):
 def test_the_defaults_cross_the_frozen_lake(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     assert np.median([best_score("FrozenLake-v1", 6e4, 0.6, seed) for seed in (1, 2, 3)]) >= 0.6
+
+
+@pytest.mark.slow
+def test_the_defaults_reach_the_goal_of_an_empty_grid():
+    flags = "--env-id MiniGrid-Empty-Random-5x5-v0 --total-timesteps 2e4 --eval-every 0 --deterministic"
+    assert call(flags).eval_returns[-1] > 0.8
 
 
 def test_loss_and_priorities_by_hand_whatever_the_padding():
@@ -118,7 +124,8 @@ def random_batch(args, network):
     rng, shape = np.random.default_rng(0), (args.burn_in + 4 + args.n_step, 2)
     floats, actions = np.float32(rng.normal(size=(3, *shape))), rng.integers(2, size=(2, *shape))
     inputs = r2d2.Inputs(utils.Obs(floats[0, ..., None]), actions[0], floats[1], np.zeros(shape, bool))
-    rows = r2d2.Sequences(inputs, actions[1], floats[2], np.zeros(shape, bool), np.ones(shape, bool))
+    no = np.zeros(shape, bool)
+    rows = r2d2.Sequences(inputs, actions[1], floats[2], no, ~no, no)
     return r2d2.Batch(swap(rows), network.blank_memory(2) + 0.5, np.float32([0.1, 0.2]))
 
 
@@ -181,7 +188,11 @@ def filled_replay(image, seed, **flags):
         inputs = r2d2.Inputs(
             rollout.pop("obs"), rollout["action"] - 2, -rollout["reward"], rollout.pop("first")
         )
-        replay.add(r2d2.Rollout(inputs, memory=rollout["action"][..., None], is_random=None, **rollout))
+        replay.add(
+            r2d2.Rollout(
+                inputs, memory=rollout["action"][..., None], is_random=rollout["terminated"], **rollout
+            )
+        )
         lists = [[None] * 6, [None] * 6]
         for rows, steps in zip(lists, history):
             for step in steps[: 7 * cycle]:

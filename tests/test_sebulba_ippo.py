@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 import cleanpod_utils as utils
 import harness
 import toy_teams
-from cleanpod_utils.envs.workers import WorkerEnvs
+from cleanpod_utils.envs.host.workers import WorkerEnvs
 from harness import series, shell
 
 call = functools.partial(harness.call, "sebulba_ippo")

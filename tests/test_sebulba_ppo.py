@@ -24,7 +24,7 @@ def test_cartpole_is_solved_with_the_defaults(monkeypatch):
     (folder,) = Path("runs").glob("CartPole-v1__sebulba_ppo__1__*")
     (_, before), *_, (step, after) = series(folder, "eval/return")
     assert status == 0 and before < 50 and after >= 475 and step < 300_000
-    assert "CpuDevice" in output and output.splitlines()[-1].startswith("limited by the ")
+    assert "CpuDevice" in output and output.splitlines()[-1].startswith(("finished at", "stopped early"))
     assert series(folder, "charts/episodic_return") and series(folder, "time/actor_wait")
 
 
@@ -108,7 +108,9 @@ def test_a_factory_is_called_only_when_named_again():
     assert call("--resume run --env-id toy_envs:make_env --total-timesteps 1100").steps == 1152
 
 
-@pytest.mark.parametrize(("fault", "message"), [("raise", "simulator went away"), ("nan", "nan at step 512")])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("raise", "simulator went away"), ("nan", "not finite at step 512")]
+)
 def test_a_fault_ends_the_run_at_once_and_keeps_the_last_good_state(fault, message):
     flags = f"""--env-id toy_envs:Faulty-v0 --env-kwargs '{{"fault": "{fault}"}}'"""
     status, output = shell("sebulba_ppo", f"{flags} --num-envs 4 --num-steps 32 --run-dir run")

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
 import kuhn
-from cleanpod_utils.envs.rivalry import is_zero_sum
+from cleanpod_utils.envs.zero_sum import is_zero_sum
 from harness import QUICK, call, env, examples, latest, series, settled
 
 SMALL = "--num-envs 8 --num-steps 32 --learning-rate 3e-3 --total-timesteps 4096 --eval-episodes 200"

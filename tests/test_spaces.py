@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import cleanpod_utils as utils
 import toy_spaces
-from cleanpod_utils.envs.actions import by_row
+from cleanpod_utils.envs.spaces.actions import by_row
 from harness import QUICK, SMALL_SAC, call, module_of, series, settled, spaces_of
 
 LEARN = {

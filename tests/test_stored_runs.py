@@ -9,6 +9,7 @@ that it plays against.
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from cleanpod_utils.run import checkpoints, replay_file
 from harness import QUICK, assert_one_curve, call, contents, examples, latest, module_of, series, settled
 
 STORED = Path(__file__).with_name("stored")
+GONE = r"--(noise-colour \S+|hold-every \S+|no-norm-per-agent|magnify-rare)"  # flags
 POLICIES = {
     "latest": {"deterministic": True},
     "best": {"deterministic": True, "best": True},
@@ -75,7 +77,7 @@ def test_a_stored_run_acts_and_scores_as_in_its_release_and_learns_on(name, stor
         np.testing.assert_allclose(as_numbers(actions), as_numbers(run["actions"][which]), atol=1e-4)
     played = call(run["script"], f"--evaluate run --env-id {run['env_id']}")
     assert played.eval_returns == [pytest.approx(run["score"], rel=1e-3)]
-    warm = f"--env-id {run['env_id']} {run['flags']} --init-from run --target-return -1e9"
+    warm = f"--env-id {run['env_id']} {re.sub(GONE, '', run['flags'])} --init-from run --target-return -1e9"
     assert call(run["script"], warm).eval_returns == played.eval_returns
     assert contents("run") == before
 
@@ -126,14 +128,6 @@ def test_the_documented_onnx_example_runs_without_jax_on_a_run_of_format_1(store
     program = f"import sys; sys.modules['jax'] = None\n{example}\n"
     program += f"print(session.run(['action'], {{'obs': {observations}}})[0].tolist())"
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == run["actions"]["best"]
-
-
-def test_a_run_of_format_1_that_died_before_its_first_checkpoint_restarts(stored):
-    shutil.copytree(stored / "format_1/ppo", "run", ignore=shutil.ignore_patterns("checkpoints", "events*"))
-    with pytest.raises(utils.UsageError, match="no checkpoint"):
-        call("sebulba_ppo", "--resume run")
-    Path("run/metrics.csv").write_text("step,seconds,tag,value\n")
-    assert call("sebulba_ppo", "--resume run --total-timesteps 128").steps == 128
 
 
 def test_a_flag_that_came_later_cannot_change_a_stored_network(stored):

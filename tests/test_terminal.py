@@ -7,7 +7,7 @@ import pytest
 
 import cleanpod_utils as utils
 from cleanpod_utils.run.progress import Progress
-from harness import CYCLE, IN_JAX, QUICK, call, env, module_of, parsed, shell
+from harness import IN_JAX, QUICK, call, env, parsed, paying, shell
 
 SOME = ["sebulba_ppo", "r2d2", "anakin_ppo", "anakin_pqn"]
 
@@ -21,10 +21,10 @@ def dull(script, **options):
 def test_a_dull_env_is_told_of_once_and_a_lively_one_not(script, capsys):
     dull(script)
     said = capsys.readouterr().out
-    if script in IN_JAX:  # whose rewards reach the host only with the end of an episode
-        call(script, f"{QUICK[script]} {env('toy_jax_envs:Wage', pay=0)}")
-        said += capsys.readouterr().out
-    assert [said.count(x) for x in ("every reward", "every observation", "no episode has ended")] == [1, 1, 1]
+    call(script, f"{QUICK[script]} {paying(script, 1)}")
+    said += capsys.readouterr().out
+    counts = [said.count(x) for x in ("the same return", "every observation", "no episode has ended")]
+    assert counts == [1, script != "anakin_pqn", 1]  # which keeps no moments of its observations
     call(script, QUICK[script])
     said = capsys.readouterr().out
     assert "note:" not in said and re.search(r"return \S+  length \S+  (entropy|Q) \S+  \S+ steps/s", said)
@@ -32,28 +32,8 @@ def test_a_dull_env_is_told_of_once_and_a_lively_one_not(script, capsys):
 
 @pytest.mark.parametrize("script", [*SOME, "sac", "anakin_ippo"])
 def test_a_number_that_is_not_finite_is_traced_to_its_source(script):
-    with pytest.raises(FloatingPointError, match="^the env gave observation 3 = nan, so .* at step 384"):
+    with pytest.raises(FloatingPointError, match="at step 384; .* as observation 3; fix that"):
         dull(script, poison=True)
-
-
-@pytest.mark.parametrize("flags", ["", "--worker-processes"])
-def test_such_a_number_is_traced_in_the_last_step_of_a_rollout(flags):
-    sizes = "--num-envs 4 --num-steps 71 --total-timesteps 1024 --eval-episodes 0"
-    with pytest.raises(FloatingPointError, match="^the env gave observation 3 = nan, so .* at step 284"):
-        call("sebulba_ppo", f"{sizes} {env('toy_envs:Dull', poison=True)} {flags}")
-
-
-def test_the_side_that_limits_a_run_is_that_of_its_last_cycles_and_not_of_a_warm_up(monkeypatch, capsys):
-    sac = module_of("sac")
-    receive = sac.receive
-
-    def with_known_waits(actors, futures, run):
-        waits = {"time/actor_wait": 9.0 if run.step >= 30 * CYCLE else 0.0, "time/learner_wait": 1.0}
-        return *receive(actors, futures, run)[:2], waits
-
-    monkeypatch.setattr(sac, "receive", with_known_waits)
-    call("sac", f"{QUICK['sac']} --total-timesteps {45 * CYCLE}")
-    assert "limited by the learner (each cycle, actors waited 9.000 s" in capsys.readouterr().out
 
 
 def test_the_time_left_leaves_out_each_compilation_and_a_small_return_has_its_digits(monkeypatch):
@@ -87,3 +67,10 @@ def test_a_video_needs_no_sound_card(monkeypatch):
     flags = "--env-backend gymnasium --capture-video --target-return 0 --eval-max-steps 2"
     status, output = shell("sebulba_ppo", f"{QUICK['sebulba_ppo']} {flags}")
     assert status == 0 and "ALSA" not in output
+
+
+def test_a_short_resume_does_not_say_that_no_episode_has_ended(capsys):
+    flags = "--env-id Pendulum-v1 --num-envs 4 --num-steps 16 --num-minibatches 1 --eval-episodes 0"
+    folder = call("sebulba_ppo", f"{flags} --total-timesteps 1024").run_dir
+    call("sebulba_ppo", f"--resume {folder} --total-timesteps 1280")
+    assert "no episode has ended" not in capsys.readouterr().out

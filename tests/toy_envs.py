@@ -121,7 +121,7 @@ class Stuck(Toy):
         self.where = where
 
     def outcome(self, action):
-        Stuck.trained |= self.age > self.limit
+        Stuck.trained |= self.age > 2 * self.limit  # which is longer than an evaluation
         if self.age == 100 if self.where == "training" else Stuck.trained and self.age == 1:
             Path("fault").touch()
             if self.where == "exit":

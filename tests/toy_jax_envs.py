@@ -96,6 +96,17 @@ class Picture(Toy):
         return jnp.full((36, 36, 3), state.luck)
 
 
+class MixedCue(Mixed):
+    """Pays 1 a step for saying whether the luck, which it shows, is above a half."""
+
+    def outcome(self, state, action):
+        return jnp.float32(action == (state.luck > 0.5)), False
+
+
+class PictureCue(Picture):
+    outcome = MixedCue.outcome
+
+
 class Lavish(Toy):
     def outcome(self, state, action):
         return jnp.where(state.luck < 0.01, 1e25, 1.0), False

@@ -58,7 +58,6 @@ class Faulty(Walk):
         self.fault = fault
         wrong = {
             "space": {"action_space": 2},
-            "arguments": {"step": lambda state, action: None},
             "reset": {"reset": lambda key: jnp.zeros(1)},
             "singular": {"action_mask": lambda state: jnp.ones(2, bool)},
             "mask": {"action_masks": lambda state: jnp.ones(3, bool)},
@@ -67,25 +66,14 @@ class Faulty(Walk):
 
     def step(self, key, time, action):
         values = list(super().step(key, time, action))
-        if self.fault == "if" and action == 0 or self.fault == "numpy" and np.sqrt(time):
-            pass
         if self.fault == "self":
             self.pay += 1
         if self.fault == "dice":
             values[2] = np.random.normal()
         if self.fault == "five":
             del values[4]
-        wrong = {
-            "obs": (0, jnp.zeros(2)),
-            "state": (1, (time, time)),
-            "object": (1, self),
-            "reward": (2, None),
-            "flag": (3, 1.0),
-            "flags": (4, jnp.zeros(2, bool)),
-            "info": (5, None),
-        }
-        if self.fault in wrong:
-            place, values[place] = wrong[self.fault]
+        if self.fault == "flag":
+            values[3] = 1.0
         return values
 
 

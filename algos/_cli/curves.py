@@ -12,7 +12,7 @@ import pandas as pd
 from cleanpod_utils.errors import require, warn
 from cleanpod_utils.files import read_json
 from cleanpod_utils.run import history
-from cleanpod_utils.run.outcome import early_stop
+from cleanpod_utils.run.record import early_stop
 
 from . import settings
 
@@ -57,7 +57,7 @@ def find_folders(paths: Iterable[Path]) -> list[Path]:
 
 
 def usual_tag(folders: list[Path]) -> str:
-    """Where agents compete, their return in training shows no progress, so this gives that of evaluation."""
+    """Returns the tag to plot by default: that of evaluation if agents compete, and else that of training."""
     for folder in find_folders(folders):
         with contextlib.suppress(ValueError):
             if read_json(folder / "args.json").get("eval_opponent_policy", "self") != "self":
@@ -66,7 +66,7 @@ def usual_tag(folders: list[Path]) -> str:
 
 
 def read_curve(log: pd.DataFrame, prefix: str, tag: str, met_target: bool) -> Curve:
-    """`prefix` is that of one seed's tags."""
+    """Reads one seed's curve, whose tags begin with `prefix`."""
     points = log[log.tag == prefix + tag].assign(weight=WINDOW)
     if tag.startswith(("charts/episodic_", "env/", "agent/")):
         counts = log[log.tag == prefix + history.EPISODES].groupby("step").value.last()

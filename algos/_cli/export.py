@@ -19,7 +19,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from cleanpod_utils import SavedPolicy, Spaces, TeamSpaces
-from cleanpod_utils.envs.spaces import MASK
+from cleanpod_utils.envs.spaces.single import MASK
 from cleanpod_utils.errors import UsageError, require, warn
 from cleanpod_utils.files import read_json, write_file
 
@@ -30,7 +30,7 @@ Arrays = dict[str, Any]
 
 
 def open_script(folder: Path, script: Path | None) -> ModuleType:
-    """One of ours, or the file that the user names. Never the folder's copy."""
+    """Imports one of our scripts, or the file that the user names. It never runs the folder's copy."""
     if script:
         require(script.is_file() and script.suffix == ".py", f"{script} is no .py file; give the script.")
         sys.path.insert(0, str(script.parent))
@@ -40,8 +40,8 @@ def open_script(folder: Path, script: Path | None) -> ModuleType:
         spec: Any = importlib.util.spec_from_file_location(script.stem, script)
         module = sys.modules[script.stem] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        cure = "bring it up to date as CHANGELOG.md says"
-        require(hasattr(module, "player"), f"{script} has no player(), as a script of cleanpod 0.1; {cure}.")
+        hint = "bring it up to date as CHANGELOG.md says"
+        require(hasattr(module, "player"), f"{script} has no player(), as a script of cleanpod 0.1; {hint}.")
         return module
     name = str(read_json(folder / "run.json").get("script"))
     require(name in SCRIPTS, f"{folder} is a run of {name}.py; give that file with --script.")
@@ -52,7 +52,7 @@ def open_script(folder: Path, script: Path | None) -> ModuleType:
 
 
 def blank(part: dict[str, Any]) -> np.ndarray:
-    """A batch of one, in the type that the file takes."""
+    """Returns a batch of one blank part, in the type that the file takes."""
     dtype = np.int32 if "sizes" in part else np.uint8 if part.get("range") == [0, 255] else np.float32
     return np.zeros((1, *part["shape"]), dtype)
 
@@ -62,7 +62,7 @@ def blank_mask(spaces: Spaces) -> np.ndarray:
 
 
 def blank_obs(spaces: Spaces) -> Any:
-    """A Dict or a Tuple as nested dicts, which index alike."""
+    """Returns a blank observation. A Dict or a Tuple becomes nested dicts, which index alike."""
     root: dict[Any, Any] = {}
     for part in spaces.parts:
         path = ["obs", *part["path"]]
@@ -71,7 +71,7 @@ def blank_obs(spaces: Spaces) -> Any:
 
 
 def blank_team(team: TeamSpaces) -> Arrays:
-    """Numbered agents that are all alike share one array, [B, N, ...]."""
+    """Returns a team's blank inputs. Numbered agents that are all alike share one array, [B, N, ...]."""
     inputs: Arrays = {"obs": dict(zip(team.agents, map(blank_obs, team.each)))}
     if team.masked and team.has_masks is not False and team.discrete:
         inputs["mask"] = dict(zip(team.agents, map(blank_mask, team.each)))
@@ -84,7 +84,7 @@ def blank_team(team: TeamSpaces) -> Arrays:
 
 
 def as_function(policy: SavedPolicy) -> tuple[Callable[[Arrays], Arrays], Arrays]:
-    """A pure function of one env's inputs, and blanks for those.
+    """Returns a pure function of one env's inputs, and blanks for those.
 
     What the policy keeps between steps goes in and out as one vector, whose first number is 0 in an
     episode's first step.
@@ -122,7 +122,7 @@ def as_function(policy: SavedPolicy) -> tuple[Callable[[Arrays], Arrays], Arrays
 
 
 def names(tree: Arrays) -> list[str]:
-    """The parts of a Dict observation go by their keys alone, unless another input has such a name."""
+    """Names the file's inputs or outputs. A part of a Dict goes by its key alone, unless that is taken."""
     paths = [
         jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)
     ]
@@ -162,7 +162,7 @@ def to_onnx(policy: SavedPolicy) -> Any:
 
 
 def require_same(model: Any, function: Any, blanks: list[np.ndarray]) -> None:
-    """On a few random inputs. A converter can write a file that does not load, or that is wrong."""
+    """Compares the file with the function on random inputs, as a converter can write a wrong file."""
     rng = np.random.default_rng(0)
     session = importlib.import_module("onnxruntime").InferenceSession(model.SerializeToString())
     for batch in (1, 7):  # one size alone might equal another axis, and so hide a mix-up

@@ -43,7 +43,7 @@ def spelled_out(name: str) -> str:
 
 
 def legend_of(setting: str) -> str:
-    """sebulba_ppo --ent-coef 0.1 -> Sebulba PPO, entropy coefficient 0.1"""
+    """Spells "sebulba_ppo --ent-coef 0.1" out as "Sebulba PPO, entropy coefficient 0.1"."""
     name, *flags = setting.split(" --")
     parts = [part.partition(" ") for part in flags]
     name = re.sub(r"^\w+", lambda word: spelled_out(word[0]), name)

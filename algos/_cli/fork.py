@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def folder_of(package: str) -> Path:
-    """Without importing it."""
+    """Returns a package's folder without importing it."""
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin, f"{package} is not installed"
     return Path(spec.origin).parent
@@ -16,7 +16,7 @@ SCRIPTS = {path.stem: path for path in sorted(folder_of("cleanpod").glob("[a-z]*
 
 
 def fork(script: str, folder: Path) -> None:
-    """Several forks may share a folder, and nothing is overwritten."""
+    """Copies a script and the shared code. Several forks may share a folder, and nothing is overwritten."""
     copy = folder / f"{script}.py"
     if copy.exists() or copy.is_symlink():
         raise FileExistsError(f"{copy} exists already")

@@ -14,7 +14,7 @@ TOOLS = {"plot": "draw learning curves and print final scores", "export": "write
 
 
 def load(name: str) -> ModuleType:
-    """Ctrl-C leaves at once meanwhile: a KeyboardInterrupt often gets lost in the import of JAX."""
+    """Imports a module. Ctrl-C then exits at once, as JAX's import often swallows a KeyboardInterrupt."""
     before = signal.getsignal(signal.SIGINT)
     if before is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))

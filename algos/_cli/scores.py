@@ -164,7 +164,7 @@ def over_envs(groups: Groups, ranges: Mapping[str, Sequence[float]] | None) -> l
 
 
 def as_csv(table: pd.DataFrame, digits: int) -> str:
-    """A name that a spreadsheet would take for a formula gets a quote before it."""
+    """Returns a table as CSV. A name that a spreadsheet would take for a formula gets a quote before it."""
     table = table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
     return table.to_csv(index=False, lineterminator="\n", float_format=f"%.{digits}g")
 

@@ -22,7 +22,7 @@ from .flags.declared import RunArgs  # presets, learner devices and jobs
 from .flags.declared import CnnArgs, OpponentArgs  # for --bfloat16; for several agents
 from .flags.declared import HostArgs, TeamArgs  # HostEnvArgs, RunArgs and actor threads; and with opponents
 from .flags.declared import Count, Fraction, Positive, Size, Steps, Weight  # numbers with a range
-from .flags.declared import AUTO, Usual  # a default that a table gives; one that a table may give
+from .flags.declared import AUTO, Usual  # AUTO is a default that depends on the env
 from .flags.merging import fill_defaults
 from .flags.parsing import parse_flags
 from .flags.tracing import traced  # the flags for compiled code, whose floats change with no new compilation
@@ -30,13 +30,13 @@ from .run.command import cli
 from .run.launch import start, with_precision
 
 # Envs. A network gets an Obs(vector, image, mask), and gives indices or numbers in [-1, 1].
-from .envs.find import find_env, find_team
-from .envs.host import Envs, Episode, HostEnv, seed_for
-from .envs.jax_envs import JaxEnv, JaxEnvs
-from .envs.jax_find import find_jax_env, find_jax_team
-from .envs.spaces import Obs, Spaces, Step
-from .envs.team_spaces import TeamSpaces
-from .envs.wrappers import without_normalisers
+from .envs.host.find import find_env, find_team
+from .envs.host.base import Envs, Episode, HostEnv, seed_for
+from .envs.in_jax.base import JaxEnv, JaxEnvs
+from .envs.in_jax.find import find_jax_env, find_jax_team
+from .envs.spaces.single import Obs, Spaces, Step
+from .envs.spaces.team import TeamSpaces
+from .envs.host.wrappers import without_normalisers
 
 # What several methods use: running moments, the rings of a replay, and held random actions.
 from .learn.moments import Moments, batch_moments, merge_moments, no_moments, standardise, update_moments
@@ -69,7 +69,7 @@ from .machine.limits import bytes_of, require_memory, require_multiple
 
 # Arrays and devices.
 from .arrays import Array, Tree, merge_axes, named_leaves, stack, take
-from .run.advice import require_finite
+from .run.diagnostics import require_finite
 from .machine.calls import bind, bind_and_fetch  # jit with cheaper calls
 from .machine.calls import quick_jit  # jit that compiles sooner, for set-up
 from .machine.cpu import can_use_cpu, fit_threads, make_cpu_devices

@@ -1,4 +1,4 @@
-"""Trees of arrays: the names of their leaves, and the check that those are finite."""
+"""Indexes, joins and names the arrays of a tree, and checks that they are finite."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def where(rows: Array, chosen: Tree, other: Tree, xp: Any = np) -> Tree:
 
 
 def with_rows(tree: Tree, rows: Any, new: Tree) -> Tree:
-    """A copy of a batch, in which these rows are those of `new`."""
+    """Returns a copy of a batch, in which these rows are those of `new`."""
 
     def replace(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         x = x.copy()
@@ -38,12 +38,11 @@ def with_rows(tree: Tree, rows: Any, new: Tree) -> Tree:
 
 
 def floats_of(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Those that must be finite. A JAX env's own state may hold an infinity on purpose."""
+    """Returns the arrays that must be finite. A JAX env's own state may hold an infinity on purpose."""
     return {k: x for k, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating) and "env_state" not in k}
 
 
 def is_finite(tree: Tree) -> Array:
-    """For compiled code."""
     return jnp.isfinite(jnp.concatenate([x.ravel() for x in floats_of(named_leaves(tree)).values()])).all()
 
 

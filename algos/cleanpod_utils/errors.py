@@ -1,4 +1,4 @@
-"""The failures that get a short message in place of a traceback."""
+"""Defines the failures that get a short message in the place of a traceback."""
 
 import contextlib
 import sys
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 
 class UsageError(ValueError):
-    """A bad flag, env or run folder. The message names the cause and the cure."""
+    """Reports a bad flag, env or run folder. The message names the cause and the cure."""
 
 
 class SaveError(OSError):
-    """The run folder could not be written."""
+    """Reports that the run folder could not be written."""
 
 
 def require(condition: object, message: str) -> None:
@@ -24,7 +24,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def no_exit_by_the_env() -> Iterator[None]:
-    """An env that calls `sys.exit` has failed, whatever status it gives."""
+    """Turns an env's call of `sys.exit` into an error, whatever status it gives."""
     try:
         yield
     except SystemExit as stop:

@@ -21,10 +21,10 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
-        cure = "Make room" if is_full else "Make it writable, or copy the run to where it is"
+        hint = "Make room" if is_full else "Make it writable, or copy the run to where it is"
         is_in_a_run = any(os.path.exists(folder / "args.json") for folder in (path, *path.parents[:2]))
         then = "use --resume" if is_in_a_run else "repeat the command"
-        raise SaveError(f"cannot write {path}: {error.strerror}. {cure}, then {then}.") from None
+        raise SaveError(f"cannot write {path}: {error.strerror}. {hint}, then {then}.") from None
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
+    """Opens a file that takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(".partial")
     with writing(path):
         partial.unlink(missing_ok=True)  # a leftover could be a link to any file
@@ -58,7 +58,7 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def free_name(path: Path) -> Path:
-    """`path` if nothing is there, or else the first such of name-1.suffix, name-2.suffix and so on."""
+    """Returns `path` if nothing is there, or else the first free one of name-1.suffix, name-2.suffix, ..."""
     others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
     return next(x for x in itertools.chain([path], others) if not os.path.lexists(x))
 

@@ -1,1 +1,1 @@
-"""Envs of every kind behind one `step`, and their spaces as a network has them."""
+"""Puts envs of every kind behind one `step`, with their spaces as a network has them."""

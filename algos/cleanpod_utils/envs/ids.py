@@ -31,12 +31,12 @@ def import_envpool() -> Any:
 
 
 def family(env_id: str) -> str:
-    """Of an envpool id, such as atari or mujoco."""
+    """Returns the family of an envpool id, such as atari or mujoco."""
     return import_envpool().registration.registry.specs[env_id][0].split(".")[1]
 
 
 def in_envpool(env_id: str) -> tuple[str, dict[str, Any]] | None:
-    """envpool's task for an id of ale-py or of shimmy's dm_control, and the options that the id implies."""
+    """Returns envpool's task for an id of ale-py or dm_control, and the options that the id implies."""
     name = ""
     sticky = {}
     if atari := re.fullmatch(r"ALE/(\w+)-v5|(\w+?)(NoFrameskip|Deterministic)?-v([04])", env_id):
@@ -60,20 +60,20 @@ def can_run(backend: str, env_id: str) -> bool:
 
 
 def unknown_env(
-    env_id: str, known: Iterable[str], cure: str = "For an env of your own, write module:name."
+    env_id: str, known: Iterable[str], hint: str = "For an env of your own, write module:name."
 ) -> UsageError:
     def stem(name: str) -> str:  # ALE/Pong-v5, PongNoFrameskip-v4 and pong are all the same game
         return re.sub(r"^ale/|noframeskip|deterministic|-ram|-v\d+$|[\W_]", "", name.lower())
 
     by_stem = {
         stem(name): name for name in sorted(known, key=lambda x: (x not in gym.registry, x))
-    }  # envpool's win
+    }  # of ids with the same stem, envpool's is suggested
     near = [by_stem[s] for s in difflib.get_close_matches(stem(env_id), by_stem, 3, 0.7)]
     if ":" not in env_id and os.path.exists(env_id.rpartition(".")[0] + ".py"):
         near = [":".join(env_id.rsplit(".", 1))]
     if near:
-        cure = f"Did you mean {' or '.join(near)}?"
-    return UsageError(f"unknown --env-id {env_id!r}. {cure}")
+        hint = f"Did you mean {' or '.join(near)}?"
+    return UsageError(f"unknown --env-id {env_id!r}. {hint}")
 
 
 def import_user_module(name: str) -> Any:
@@ -84,23 +84,23 @@ def import_user_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        cure = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
+        hint = "Put the module in the working folder or on PYTHONPATH, and install what it needs."
         parent, _, child = (error.name or "").rpartition(".")
         if error.name in ENV_PACKAGES and isinstance(error, ModuleNotFoundError):
-            cure = f"Install it with: pip install {error.name}"
+            hint = f"Install it with: pip install {error.name}"
         elif parent in sys.modules and name.startswith(error.name or ""):
             known = [
                 module.name for module in pkgutil.iter_modules(getattr(sys.modules[parent], "__path__", []))
             ]
             near = difflib.get_close_matches(child, known, 3, 0.5)
-            cure = f"{parent} is installed, but has no {child}." + (
+            hint = f"{parent} is installed, but has no {child}." + (
                 f" Did you mean {' or '.join(near)}?" if near else ""
             )
-        raise UsageError(f"cannot import {name!r} for --env-id: {error}. {cure}") from None
+        raise UsageError(f"cannot import {name!r} for --env-id: {error}. {hint}") from None
 
 
 def user_function(env_id: str) -> Any:
-    """The function that `module:name` names, or None for a registered id."""
+    """Returns the function that `module:name` names, or None for a registered id."""
     module, _, name = env_id.rpartition(":")
     function = getattr(import_user_module(module), name, None) if module else None
     return function if callable(function) else None
@@ -120,7 +120,7 @@ def require_known(env_id: str, others: Iterable[str] = ()) -> None:
 
 
 def rendering_options(env_id: str) -> dict[str, Any]:
-    """For the env's constructor, unless that is a function of the user's that has no use for them."""
+    """Returns the options that turn rendering on, or none if the user's function does not take them."""
     if function := user_function(env_id):
         taken = inspect.signature(function).parameters
         if "render_mode" not in taken and all(option.kind != option.VAR_KEYWORD for option in taken.values()):
@@ -129,14 +129,14 @@ def rendering_options(env_id: str) -> dict[str, Any]:
 
 
 def make_env(env_id: str, kwargs: dict[str, Any], **make_options: Any) -> Any:
-    """What the user's function, or else `gymnasium.make` with `make_options`, gives for an id."""
+    """Makes an env with the user's function, or else with `gymnasium.make` and `make_options`."""
     require_known(env_id)
     function = user_function(env_id)
     return function(**kwargs) if function else gym.make(env_id.rpartition(":")[2], **make_options, **kwargs)
 
 
 def own(env_id: str, env: Any, stack: contextlib.ExitStack) -> None:
-    """Has `stack` close an env. Refuses one that is in use: the envs of a batch would step one another."""
+    """Registers `env` to close with `stack`. Refuses an open one, which two batch rows would share."""
     bare = getattr(env, "unwrapped", env)
     inside = bare.envs if isinstance(bare, gym.vector.SyncVectorEnv) else []
     for one in [bare, *(x.unwrapped for x in inside)]:

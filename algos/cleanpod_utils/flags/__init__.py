@@ -1,1 +1,1 @@
-"""Declaring, parsing and checking flags."""
+"""Declares, parses and checks flags."""

@@ -14,7 +14,7 @@ from .declared import MOST, PATHS, Args, spelled
 
 
 def fits(value: object, kind: Any) -> bool:
-    """Whether a value may stand for a flag of this type. Any value fits a type of a fork's own."""
+    """Returns whether a value may stand for a flag of this type. Any value fits a type of a fork's own."""
     origin = get_origin(kind) or kind
     parts = get_args(kind)
     if origin is Literal:
@@ -28,7 +28,7 @@ def fits(value: object, kind: Any) -> bool:
 
 
 def as_typed(value: Any, kind: Any) -> Any:
-    """A value from Python or JSON as its flag has it: 1e6 as a count, a list as a tuple, a path as text."""
+    """Converts a value to its flag's type: 1e6 to a count, a list to a tuple, a path to text."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, list | tuple) and get_origin(kind) is not list:
@@ -61,12 +61,12 @@ def require_range(name: str, value: float, low: float, high: float = math.inf, s
 
 
 def ranges_of(kind: Any) -> list[tuple[Any, ...]]:
-    """Those anywhere in a type, as in `tuple[Count, ...]`. The outermost comes last."""
+    """Returns the ranges anywhere in a type, as in `tuple[Count, ...]`. The outermost comes last."""
     return [kind] if type(kind) is tuple else [x for part in get_args(kind) for x in ranges_of(part)]
 
 
 def checked(args: Args, where: str = "") -> Args:
-    """A copy of `args` in which each flag has its type and is in its range."""
+    """Returns a copy of `args` in which each flag has its type and is in its range."""
     args = copy.copy(args)
     kinds = get_type_hints(type(args))
     annotated = get_type_hints(type(args), include_extras=True)
@@ -80,8 +80,8 @@ def checked(args: Args, where: str = "") -> Args:
                 if number is not None:
                     require_range(flag.name, number, *bounds)
         if isinstance(value, str) and flag.name not in ("evaluate", "episodes_csv"):  # logs must hold it
-            cure = f"{spelled(flag.name)} {value!r} is not UTF-8; rename it."
-            require(value.encode(errors="replace").decode() == value, cure)
+            hint = f"{spelled(flag.name)} {value!r} is not UTF-8; rename it."
+            require(value.encode(errors="replace").decode() == value, hint)
         is_path = flag.name in {*PATHS, "init_from", "opponent_policy", "eval_opponent_policy"}
         setattr(args, flag.name, os.path.expanduser(value) if is_path else value)
     return args

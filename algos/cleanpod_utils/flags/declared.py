@@ -1,8 +1,8 @@
-"""The flags that scripts have in common, and what each group of them is for."""
+"""Declares the flags that scripts have in common."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 # A tuple beside a flag's type is its range: the lowest, the highest, and whether the lowest is excluded.
 MOST = 10**15  # a float holds any count up to this
@@ -16,20 +16,23 @@ Positive = Annotated[float, (0, MOST, True)]
 Layout = Literal["auto", "vector", "chw", "hwc"]
 
 EVAL_ENVS = 100  # the default of --eval-envs, where every env takes its episode from its seed
+Usual = float  # r2d2.py of 0.3 wraps a default in this
 AUTO: Any = None  # the default of a flag that is chosen once the env is known
 
 
-class Usual(float):
-    """A default that has a value, yet gives way to the table of defaults as AUTO does."""
+class RecordsKeywords(type):
+    """Makes `Args(gamma=0.99)` note in `given` that gamma was given, even if that is its default."""
+
+    def __call__(cls, *values: Any, **keywords: Any) -> Any:
+        args = super().__call__(*values, **keywords)
+        if "given" not in keywords:  # `dataclasses.replace` names every field
+            args.given = tuple(name for name, x in keywords.items() if x is not AUTO)
+        return args
 
 
 @dataclass(kw_only=True)
-class BaseArgs:
-    """Of every script. Its own Args extend this class, or those below whose flags it honours."""
-
-    __slots__ = "keywords", "__dict__", "__weakref__"  # so that the first is not among `vars(args)`
-    if TYPE_CHECKING:
-        keywords: tuple[str, ...] = field(init=False)  # the flags that its constructor was given by name
+class BaseArgs(metaclass=RecordsKeywords):
+    """Holds the flags of every script. A script's Args extend this class, or some of those below."""
 
     env_id: str = "CartPole-v1"
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # options for the env
@@ -71,16 +74,10 @@ class BaseArgs:
     num_processes = 1
     process_id = 0
 
-    def __new__(cls, *_: Any, **values: Any) -> Self:
-        """`Args(gamma=0.99)` gives a flag, even if that is its default. `dataclasses.replace` names all."""
-        args = super().__new__(cls)
-        args.keywords = () if "given" in values else tuple(k for k, x in values.items() if x is not AUTO)
-        return args
-
 
 @dataclass(kw_only=True)
 class RunArgs(BaseArgs):
-    """Of a script that has presets, and spreads over devices and processes."""
+    """Adds the flags of a script that has presets, and spreads over devices and processes."""
 
     preset: str = "default"
     learner_device_ids: tuple[int, ...] = AUTO  # by default all that share the work; virtual on a CPU
@@ -94,14 +91,14 @@ class RunArgs(BaseArgs):
 
 @dataclass(kw_only=True)
 class CnnArgs(BaseArgs):
-    """The flag of a script that has a convolutional network."""
+    """Adds the flag of a script that has a convolutional network."""
 
     bfloat16: bool = AUTO  # train the CNN in half precision; by default on images, where that is faster
 
 
 @dataclass(kw_only=True)
 class JaxArgs(BaseArgs):
-    """Of a script whose envs are written in JAX, and whose state is `Agents`."""
+    """Adds the flags of a script whose envs are written in JAX, and whose state is `Agents`."""
 
     num_seeds: Count = 1  # independent agents, with the seeds --seed, --seed + 1 and so on
     num_steps: Count = AUTO  # per env in a rollout
@@ -111,7 +108,7 @@ class JaxArgs(BaseArgs):
 
 @dataclass(kw_only=True)
 class HostEnvArgs(BaseArgs):
-    """Of a script whose envs are on the host."""
+    """Adds the flags of a script whose envs run on the host."""
 
     env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"  # auto takes envpool if it has the id
     keep_normalisers: bool = False  # no flag: runs of formats 1 and 2 leave Gymnasium's Normalize wrappers on
@@ -120,7 +117,7 @@ class HostEnvArgs(BaseArgs):
 
 @dataclass(kw_only=True)
 class HostArgs(HostEnvArgs, RunArgs):
-    """Of a script that steps those in actor threads."""
+    """Adds the flags of a script that steps host envs in actor threads."""
 
     policy_lag: Annotated[int, (0, 1)] = AUTO  # 0: actors and learner take turns; 1: they overlap
     num_actor_threads: Count = 1  # per actor device
@@ -131,7 +128,7 @@ class HostArgs(HostEnvArgs, RunArgs):
 
 @dataclass(kw_only=True)
 class OpponentArgs(BaseArgs):
-    """Of a script for several agents."""
+    """Adds the flags of a multi-agent script."""
 
     opponents: tuple[str, ...] = ()  # agents that do not learn, and whose rewards count in no score
     opponent_policy: str = "random"  # how they play: at random, or as the latest policy in this run folder
@@ -142,7 +139,7 @@ class OpponentArgs(BaseArgs):
 
 @dataclass(kw_only=True)
 class TeamArgs(OpponentArgs, HostArgs):
-    """Of one whose envs are on the host."""
+    """Holds the flags of a multi-agent script whose envs run on the host."""
 
 
 Args = TypeVar("Args", bound=BaseArgs)

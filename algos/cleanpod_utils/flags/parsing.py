@@ -1,4 +1,4 @@
-"""The command line and --help."""
+"""Parses the command line, and lays out --help."""
 
 import dataclasses
 import inspect
@@ -68,7 +68,7 @@ def as_written(value: object) -> str:
 def optional_flags(
     cls: Any, defaults: Defaults, presets: Presets, with_help: bool, **options: Any
 ) -> dict[str, Any]:
-    """The types of a dataclass's flags, for a dict's optional keys: tyro then returns only those given."""
+    """Returns the types of a dataclass's flags as optional keys, so that tyro returns only those given."""
     kinds = get_type_hints(cls, include_extras=True)
     own_first = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
     keys = {}
@@ -92,7 +92,7 @@ def as_dict(keys: dict[str, Any]) -> Any:
 
 
 def in_groups(keys: dict[str, Any], defaults: Defaults) -> Any:
-    """For --help. All that no group lists is the method's."""
+    """Sorts the flags into the groups of --help. A flag that no group lists belongs to the method."""
     groups: dict[str, dict[str, Any]] = {group: {} for group in ("method", *GROUPS)}
     for name, kind in keys.items():
         groups[next((group for group in GROUPS if name in GROUPS[group].split()), "method")][name] = kind

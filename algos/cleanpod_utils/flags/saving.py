@@ -1,4 +1,4 @@
-"""The flags as a run folder has them."""
+"""Turns flags into the form that a run folder has."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ NOT_SAVED = "<not saved: "
 
 
 def is_plain(value: object) -> bool:
-    """Whether JSON gives it back as it is, or a tuple as a list."""
+    """Returns whether JSON gives a value back as it is, or a tuple as a list."""
     if isinstance(value, dict):
         return all(isinstance(key, str) and is_plain(x) for key, x in value.items())
     if isinstance(value, list | tuple):
@@ -25,7 +25,7 @@ def is_plain(value: object) -> bool:
 
 
 def saved_form(args: BaseArgs) -> dict[str, Any]:
-    """The flags as a run saves them. Of an object among the env's options, only a mark is kept."""
+    """Returns the flags as a run saves them. An object among the env's options leaves only a mark."""
 
     def mark(x: object) -> str:
         text = re.sub(r" at 0x\w+", "", str(x))  # which tells two DataFrames apart, but not two launches
@@ -39,5 +39,5 @@ def saved_form(args: BaseArgs) -> dict[str, Any]:
 
 
 def env_of(saved: Mapping[str, Any]) -> Any:
-    """The env that flags in their `saved_form` train on, as it comes back from JSON."""
+    """Returns the id and options of the env that saved flags train on, as they come back from JSON."""
     return json.loads(to_json([saved["env_id"], saved["env_kwargs"]]))

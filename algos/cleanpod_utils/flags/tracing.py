@@ -1,4 +1,4 @@
-"""How flags enter compiled code."""
+"""Passes flags into compiled code."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from .declared import EVALUATION, NOT_COMPILED, Args, BaseArgs, HostEnvArgs
 
 
 def traced(args: Args) -> Args:
-    """`args` for compiled code. Floats and the seed are traced there, so a sweep over them compiles once."""
+    """Returns `args` for compiled code. Floats and the seed are traced, so a sweep compiles once."""
     view = object.__new__(traced_class(args.__class__))  # type: ignore[arg-type]
     vars(view).update(vars(args))
     return view

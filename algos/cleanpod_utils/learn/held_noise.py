@@ -15,7 +15,7 @@ class HeldNoise:
     """
 
     def __init__(self, longest: int, rngs: Sequence[np.random.Generator], indices: Array) -> None:
-        """`indices` are those of these envs among all."""
+        """Holds the noise of the envs `indices`, for at most `longest` steps."""
         self.longest = longest
         self.holds = indices % 2 == 0
         self.rngs = rngs

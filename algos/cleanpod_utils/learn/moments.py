@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..arrays import Array, Tree, merge_axes
-from ..envs.spaces import Obs
+from ..envs.spaces.single import Obs
 
 
 class Moments(NamedTuple):
@@ -47,6 +47,8 @@ def update_moments(old: Moments, new: Moments) -> Moments:
     """Merges a batch's moments in. Moments that came from another task have no count, until a batch varies.
 
     They then count as 100 batches if they fit it, within a factor of 30 in the deviation, and else as none.
+    Always dropping them cut a warm start on Hopper from 1,893 to 325 on one seed of three. Always keeping
+    them left a task of another scale unlearned on all three.
     """
     inherited = (old.total == 0) & (old.var > 0)
     fits = (old.var + (new.mean - old.mean) ** 2 < 30**2 * new.var) & (new.var < 30**2 * old.var)

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from ..arrays import Array, Tree
-from ..envs.host import HostEnv
-from ..envs.spaces import Obs
+from ..envs.host.base import HostEnv
+from ..envs.spaces.single import Obs
 from ..flags.declared import BaseArgs
 from ..machine.limits import bytes_of, require_memory
 

@@ -1,1 +1,1 @@
-"""JAX's settings, compiled calls, jobs, signals, memory and the terminal."""
+"""Deals with the process and the machine: JAX's settings, compiled calls, jobs, signals and memory."""

@@ -1,4 +1,4 @@
-"""Two kinds of `jit`, for programs whose time goes into handling arguments or into compiling, not maths."""
+"""Offers kinds of `jit` for programs whose time goes into passing arguments or into compiling."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ SMALL = 100_000  # numbers. Larger parameters take longer to cut out of one arra
 
 
 def bind(function: Callable[..., Any], network: Hashable, policy: Tree) -> Callable[..., Any]:
-    """`functools.partial(function, network, policy)`, compiled."""
+    """Returns `functools.partial(function, network, policy)`, compiled."""
     leaves, tree = jax.tree.flatten(policy)
     shapes = tuple(x.shape for x in leaves)
     if sum(x.size for x in leaves) < SMALL and all(x.dtype == np.float32 for x in leaves):
@@ -25,7 +25,7 @@ def bind(function: Callable[..., Any], network: Hashable, policy: Tree) -> Calla
 
 
 def bind_and_fetch(act: Callable[..., Any], network: Hashable, policy: Tree, kind: Any) -> Callable[..., Any]:
-    """Is as `bind`, but brings the result to the host as one array, since each costs as much as the maths.
+    """Works as `bind`, but fetches the result in one array, as each fetch costs as much as the maths.
 
     `act` returns the NamedTuple `kind`. Its fields before `action` have one number for each env, and those
     after it stay on the device. All that is fetched becomes float32, even an index.
@@ -69,7 +69,7 @@ def compiled(function: Callable[..., Any], network: Hashable, tree: Any, shapes:
 
 
 def quick_jit(function: Callable[..., Any], static_argnames: str | tuple[str, ...] = ()) -> Any:
-    """`jax.jit` for work that is seldom done. A CPU compiles it in a third of the time, to slower code."""
+    """Works as `jax.jit`, for rare work. JAX 0.10 compiles it in a third of the time, to slower code."""
     usual = jax.jit(function, static_argnames=static_argnames)
     if not jaxlib.__version__.startswith("0.10."):  # later ones have dropped the option
         return usual

@@ -1,4 +1,4 @@
-"""Process-wide settings that save time and change no result beyond rounding."""
+"""Makes process-wide settings that save time, and change no result beyond rounding."""
 
 import contextlib
 import ctypes
@@ -22,20 +22,20 @@ SMALL_PRODUCT = 2**21  # multiplications
 
 
 def set_xla_flag(name: str, value: str) -> None:
-    """Unless the user has."""
+    """Sets an XLA flag, unless the user has set it."""
     flags = os.environ.get("XLA_FLAGS", "")
     if name not in flags:
         os.environ["XLA_FLAGS"] = f"--{name}={value} {flags}"
 
 
 def may_have_accelerator() -> bool:
-    """Asking JAX for its devices would start them, and no setting could follow."""
+    """Returns whether one is installed. Asking JAX would start its devices, and fix their settings."""
     has_plugin = find_spec("jax_plugins") or find_spec("libtpu") or set(_backend_factories) - {"cpu", "tpu"}
     return bool(has_plugin) and jax.config.values["jax_platforms"] != "cpu"
 
 
 def has_fast_bfloat16() -> bool:
-    """Whether a CNN is faster in bfloat16 than in float32 on JAX's default device."""
+    """Returns whether a CNN is faster in bfloat16 than in float32 on JAX's default device."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return onednn.is_available()
@@ -58,7 +58,7 @@ def tune() -> None:
 
 
 def allocate_on_demand() -> None:
-    """JAX would take 75% of a GPU at its start, and so leave too little for another run or an evaluation."""
+    """Keeps JAX from taking 75% of a GPU at its start, which would leave too little for another run."""
     if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_")) for name in os.environ):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -81,14 +81,14 @@ def cache_programs() -> None:
 
 
 def drop_old_programs() -> None:
-    """In a long sweep. JAX keeps each program that it has compiled, and each holds memory maps."""
+    """Clears JAX's compiled programs before a long sweep runs out of memory maps."""
     with contextlib.suppress(OSError):
         if Path("/proc/self/maps").read_bytes().count(b"\n") > MOST_MAPS:
             jax.clear_caches()
 
 
 def fit_threads(rows: int, widths: Sequence[int]) -> None:
-    """For updates on batches of `rows`, through layers of these widths. It must come before they are made.
+    """Gives XLA one thread if the updates are small: batches of `rows`, through layers of these widths.
 
     XLA hands each operation to a pool of threads, which costs more than a small one takes.
     """
@@ -101,7 +101,7 @@ def fit_threads(rows: int, widths: Sequence[int]) -> None:
 
 
 def can_use_cpu() -> bool:
-    """JAX_PLATFORMS=cuda hides it."""
+    """Returns whether JAX has the CPU, which JAX_PLATFORMS=cuda hides."""
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 

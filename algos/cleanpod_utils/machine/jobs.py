@@ -48,13 +48,13 @@ def enter(args: Args, script: str) -> Args:
 
 
 def leave(seconds: float) -> None:
-    """Waits so long for the others, which would abort if they lost the coordinator."""
+    """Waits up to `seconds` for the other processes, which would abort if they lost the coordinator."""
     if jax.distributed.is_initialized():
         finishes_within(seconds, jax.distributed.shutdown)
 
 
 def with_slurms_flags(args: Args) -> Args:
-    """By default the coordinator is the step's first node, on a port that the job's number picks."""
+    """Fills in the job's flags. The coordinator is the first node, on a port from the job's number."""
     try:
         count = int(os.environ["SLURM_NTASKS"])
         own = int(os.environ["SLURM_PROCID"])
@@ -68,7 +68,7 @@ def with_slurms_flags(args: Args) -> Args:
 
 
 def own_gpus() -> list[int] | None:
-    """This task's share of its node's GPUs. None for all that it sees: it is alone, or was given its own."""
+    """Returns this task's share of its node's GPUs, or None if it may use all that it sees."""
     counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))  # 4(x2),3
     by_node = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]
     task = int(os.environ.get("SLURM_LOCALID", 0))
@@ -96,8 +96,8 @@ def finishes_within(seconds: float, function: Callable[[], object]) -> bool:
     return outcome.done()
 
 
-def listening_address(args: RunArgs, cure: str) -> str:
-    """Only the coordinator's own address, where JAX would listen on every interface."""
+def listening_address(args: RunArgs, hint: str) -> str:
+    """Returns the one address for the coordinator to listen on. JAX would listen on every interface."""
     address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or args.coordinator or ""
     host, _, port = address.rpartition(":")
     try:  # JAX would crash
@@ -105,7 +105,7 @@ def listening_address(args: RunArgs, cure: str) -> str:
         with socket.create_server((host.strip("[]"), int(port)), family=family) as server:
             bound = server.getsockname()[0]
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot listen on {address} ({error}); {cure}.") from None
+        raise UsageError(f"cannot listen on {address} ({error}); {hint}.") from None
     if ipaddress.ip_address(bound).is_loopback:
         problem = (
             f"{host} is {bound} on this machine, which other machines cannot reach; give --coordinator an "
@@ -120,9 +120,9 @@ def listening_address(args: RunArgs, cure: str) -> str:
 
 def join(args: RunArgs) -> None:
     host, _, port = (args.coordinator or "").rpartition(":")
-    cure = "give every process the same --coordinator HOST:PORT, an address of process 0"
+    hint = "give every process the same --coordinator HOST:PORT, an address of process 0"
     valid = host and port.isdecimal() and 0 < int(port) < 2**16
-    require(valid, f"--num-processes needs an address; {cure}.")
+    require(valid, f"--num-processes needs an address; {hint}.")
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
     initialize = functools.partial(
         jax.distributed.initialize,
@@ -131,7 +131,7 @@ def join(args: RunArgs) -> None:
         args.process_id,
         local_device_ids=own_gpus() if args.slurm else None,
         cluster_detection_method="deactivate",
-        coordinator_bind_address=listening_address(args, cure) if args.process_id == 0 else None,
+        coordinator_bind_address=listening_address(args, hint) if args.process_id == 0 else None,
         initialization_timeout=args.join_timeout + 60,  # its own ends in an abort
         heartbeat_timeout_seconds=30,
         shutdown_timeout_seconds=30,
@@ -158,13 +158,13 @@ def require_same_settings(args: RunArgs, script: str) -> None:
             )
 
 
-def leads() -> bool:
-    """Whether this is process 0, or the only one: it alone evaluates, and touches the run folder."""
+def is_leader() -> bool:
+    """Returns whether this is process 0 or the only one, which alone evaluates and touches the run folder."""
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
 def gather(value: Any, room: int = 1024) -> list[Any]:
-    """Every process's `value`, which must be plain data. Each process waits here for all the others."""
+    """Returns every process's `value`, which must be plain data. Each process waits here for the others."""
     if not jax.distributed.is_initialized():
         return [value]
     text = to_json(value) + b"\0"  # JSON has none, so it shows a cut
@@ -178,7 +178,7 @@ def from_leader(function: Callable[[], Any]) -> Any:
     """Calls it in process 0 alone. All get its result, or its UsageError."""
     result, problem = None, ""
     try:
-        result = function() if leads() else None
+        result = function() if is_leader() else None
     except UsageError as error:
         problem = str(error)
     result, problem = gather([result, problem])[0]

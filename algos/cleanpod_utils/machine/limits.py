@@ -17,7 +17,7 @@ def require_multiple(flag: str, value: int, divisor: int, reason: str) -> None:
 
 
 def cgroup_limits(root: Path = Path("/")) -> list[int]:
-    """Of this process's control group and those above it, as a container or SLURM's --mem sets them."""
+    """Returns the memory limits of this process's control groups, as a container or SLURM sets them."""
     limits = []
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -38,7 +38,7 @@ def memory_limit() -> int:
 
 
 def bytes_of(tree: Tree) -> int:
-    """Of arrays, or of the shapes that `jax.eval_shape` gives."""
+    """Returns the size of a tree of arrays, or of the shapes that `jax.eval_shape` gives."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

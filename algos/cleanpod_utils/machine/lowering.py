@@ -27,7 +27,7 @@ def register() -> None:
 
 
 def is_plain(context: Any) -> bool:
-    """Whether an operation is like those of our networks. Other code in the process keeps JAX's own rules."""
+    """Returns whether an operation is like those of our networks. Others keep JAX's own rules."""
     return all(
         x.dtype in (jnp.float32, jnp.bfloat16)
         and all(isinstance(size, int) and size > 0 for size in x.shape)
@@ -66,7 +66,7 @@ def lower_convolution(context: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def lower_kernel_gradient(context: Any, *inputs: Any, **options: Any) -> Any:
-    """A kernel's gradient is a convolution that sums over the batch, which must therefore come last.
+    """Lowers a kernel's gradient, a convolution that sums over the batch, which must therefore come last.
 
     This transposes a few images at a time, so that they stay in the cache. Their channels stay within
     their rows, which gives the convolution rows that are long enough to be fast.
@@ -101,7 +101,7 @@ def lower_kernel_gradient(context: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def lower_spread_input(context: Any, *inputs: Any, **options: Any) -> Any:
-    """A strided layer's gradient convolves an input that has zeros between its pixels. This skips the zeros.
+    """Lowers a strided layer's gradient, and skips the zeros that its input has between the pixels.
 
     Each position within a stride becomes a channel of a smaller convolution.
     """
@@ -134,7 +134,7 @@ def lower_spread_input(context: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def lower_product(context: Any, *inputs: Any, **options: Any) -> Any:
-    """x.T @ y, as in a dense layer's gradient, has no fast kernel: transposes the narrower one in memory."""
+    """Lowers x.T @ y, which has no fast kernel, by transposing the narrower one in memory."""
     last = context.avals_in[0].ndim - 1
     summed = (last - 1,)
     batch = tuple(range(last - 1))
@@ -163,7 +163,7 @@ def lower_product(context: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def lower_sum(context: Any, x: Any, **options: Any) -> Any:
-    """A sum of bfloat16, as in a bias's gradient, has a fast kernel only if it is asked for in float32."""
+    """Lowers a sum of bfloat16, as in a bias's gradient, in float32, for which there is a fast kernel."""
     if context.avals_in[0].dtype != jnp.bfloat16 or not is_plain(context):
         return JAX_RULES[lax.reduce_sum_p].rule(context, x, **options)
 

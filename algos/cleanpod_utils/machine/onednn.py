@@ -22,7 +22,7 @@ compile_with_cache = compiler.compile_or_get_cached
 
 @functools.cache
 def is_available() -> bool:
-    """Whether this JAX has oneDNN, and this CPU has instructions for bfloat16."""
+    """Returns whether this JAX has oneDNN, and this CPU has instructions for bfloat16."""
     info = Path("/proc/cpuinfo")
     features = set(info.read_text().split()) if info.exists() else set()
     is_capped = "ONEDNN_MAX_CPU_ISA" in os.environ  # oneDNN may then lack kernels that XLA counts on

@@ -1,4 +1,4 @@
-"""Every request to stop ends in a checkpoint and an exit within 10 s, even if an env hangs."""
+"""Turns every request to stop into a checkpoint and an exit within 10 s, even if an env hangs."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from . import jobs
 
@@ -28,13 +29,21 @@ class Signals:
         self.number = number
 
     def heard(self) -> int:
-        """Also of a signal to another process of the job."""
+        """Returns the signal that this process, or another of its job, has had."""
         if number := jobs.share_signal(self.number):
             self.number = number
         return self.number
 
+    def gather(self, value: Any) -> tuple[list[Any], int]:
+        """Returns every process's `value`, and any signal that one has had. So all stop at the same point."""
+        messages = jobs.gather([self.number, value])
+        heard = max(number for number, _ in messages)
+        if heard:
+            self.number = heard
+        return [value for _, value in messages], heard
+
     def listen(self, stack: contextlib.ExitStack, abandon: Callable[[], None]) -> None:
-        """Until `stack` closes. Another thread calls `abandon` if the run has not stopped in time."""
+        """Handles signals until `stack` closes. A thread calls `abandon` if the run does not stop in time."""
         if threading.current_thread() is not threading.main_thread():
             return  # only that one gets signals
         # The others are left alone under nohup, or if the caller has a use for them.

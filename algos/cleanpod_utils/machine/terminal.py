@@ -6,12 +6,12 @@ import shutil
 import sys
 
 
-def show(message: str, passing: bool = False) -> None:
-    """On a terminal, the next message takes the place of a `passing` one."""
+def show(message: str, transient: bool = False) -> None:
+    """Prints a message. On a terminal, the next one overwrites a `transient` one."""
     try:
         if sys.stdout.isatty():
-            message = message[: shutil.get_terminal_size((120, 1)).columns - 1] if passing else message
-            print(f"\r\033[K{message}", end="" if passing else "\n", flush=True)
+            message = message[: shutil.get_terminal_size((120, 1)).columns - 1] if transient else message
+            print(f"\r\033[K{message}", end="" if transient else "\n", flush=True)
         else:
             print(message, flush=True)
     except OSError:
@@ -20,6 +20,6 @@ def show(message: str, passing: bool = False) -> None:
 
 
 def close_output() -> None:
-    """After its reader has gone. Python would complain of that again at the exit."""
+    """Silences stdout after its reader has gone, or Python would complain again at the exit."""
     with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())

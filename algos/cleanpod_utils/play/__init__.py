@@ -1,1 +1,1 @@
-"""Players, their evaluation on the host and on the device, opponents and video."""
+"""Plays policies: in evaluation on the host and on the device, as opponents, and for video."""

@@ -1,4 +1,4 @@
-"""Plays whole episodes in host envs, and reports the outcome of --evaluate."""
+"""Plays and scores whole episodes in host envs."""
 
 import dataclasses
 import re
@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Array, where
-from ..envs.host import Envs, Episode, HostEnv, seed_for
+from ..envs.host.base import Envs, Episode, HostEnv, seed_for
 from ..errors import no_exit_by_the_env
 from ..flags.declared import EVAL_ENVS, BaseArgs
 from . import video
 from .policy import Player
-
-Totals = dict[str, tuple[float, int]]  # for each tag, the sum of its values and their number
 
 
 class Evaluation(NamedTuple):
@@ -24,30 +22,22 @@ class Evaluation(NamedTuple):
     episodes: Iterable[Episode]  # of each one: "return", "length" and the numbers in its last `info`
 
 
-def totals_of(episodes: Sequence[Episode]) -> Totals:
-    totals: Totals = {}
+def means_of(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Returns each tag's mean over the episodes that have it."""
+    columns: dict[str, list[float]] = {}
     for episode in episodes:
         for tag, value in episode.items():
-            total, count = totals.get(tag, (0.0, 0))
-            totals[tag] = total + value, count + 1
-    return totals
-
-
-def means_of(shares: Sequence[Totals]) -> dict[str, float]:
-    means = {}
-    for tag in {tag: None for totals in shares for tag in totals}:
-        pairs = [totals[tag] for totals in shares if tag in totals]
-        means[tag] = sum(total for total, _ in pairs) / sum(count for _, count in pairs)
-    return means
+            columns.setdefault(tag, []).append(value)
+    return {tag: sum(values) / len(values) for tag, values in columns.items()}
 
 
 def with_short_tags(episode: dict[str, Array]) -> dict[str, Array]:
-    """charts/episodic_return -> return, and agent/a/episodic_return -> agent/a/return."""
+    """Renames charts/episodic_return to return, and agent/a/episodic_return to agent/a/return."""
     return {re.sub(r"^(?:charts/|(agent/.*/))episodic_", r"\1", tag): x for tag, x in episode.items()}
 
 
 def play(envs: Envs, player: Player, rngs: list[np.random.Generator], goes_on: Callable[[int], bool]) -> None:
-    """Until each env's episode has ended. `goes_on` is asked before each step, with its number."""
+    """Plays until each env's episode has ended. `goes_on` is asked before each step, with its number."""
     memory = player.blank_memory(len(rngs))
     reward = np.zeros(len(rngs), np.float32)
     steps = 0
@@ -61,7 +51,7 @@ def play(envs: Envs, player: Player, rngs: list[np.random.Generator], goes_on: C
 
 
 def of_seat(name: str, scores: dict[str, Array]) -> dict[str, Array]:
-    """Of episodes in which only this agent counts."""
+    """Returns the scores of episodes in which only this agent counts."""
     own = f"agent/{name}/return"
     return {tag: x for tag, x in scores.items() if not tag.startswith("agent/")} | dict.fromkeys(
         ("return", own), scores[own]
@@ -104,5 +94,5 @@ def evaluate(
                 episodes += played if seat is None else (of_seat(seat, episode) for episode in played)
                 if stopped():
                     break
-    scores = {f"eval/{tag}": mean for tag, mean in means_of([totals_of(episodes)]).items()}
+    scores = {f"eval/{tag}": mean for tag, mean in means_of(episodes).items()}
     return Evaluation(scores | {"eval/cut_off": cut_off}, episodes)

@@ -12,8 +12,8 @@ import optax
 from jax import lax
 
 from ..arrays import Array, Tree
-from ..envs.jax_envs import JaxEnv, has_ended
-from ..envs.spaces import Obs
+from ..envs.in_jax.base import JaxEnv, has_ended
+from ..envs.spaces.single import Obs
 from ..flags.declared import EVAL_ENVS, JaxArgs
 from ..flags.tracing import traced
 from ..machine.calls import quick_jit
@@ -24,7 +24,7 @@ from .video import recording
 
 
 class Game(NamedTuple):
-    """An evaluation episode so far."""
+    """Holds an evaluation episode so far."""
 
     key: Array
     env_state: Tree
@@ -66,7 +66,7 @@ def step_game(args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policy: Tree,
 def play_games(
     args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policies: Tree, seeds: Array
 ) -> tuple[dict[str, Array], Array]:
-    """[episodes, seeds]: the scores of one episode in each env, and whether it ended."""
+    """Returns the scores of each seed's episodes, [episodes, seeds], and whether each ended."""
 
     def goes_on(game: Game) -> Array:
         return ~game.ended & (game.length < args.eval_max_steps)
@@ -91,7 +91,7 @@ def evaluate_on_device(
     folder: Path,
     step: int,
 ) -> Evaluation:
-    """`chosen` marks the seeds that count."""
+    """Evaluates all seeds, and scores those that `chosen` marks."""
     seeds = seeds_of(args)
     seats = env.seats or {None: env.for_evaluation}
     played = []

@@ -1,4 +1,4 @@
-"""--opponents and --eval-opponent-policy: agents that are played as a part of the env."""
+"""Plays the agents of --opponents and --eval-opponent-policy as a part of the env."""
 
 import copy
 import dataclasses
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Array, Tree
-from ..envs.host import Envs, HostEnv, seed_for
-from ..envs.jax_envs import JaxEnv
-from ..envs.jax_teams import JaxTeam
-from ..envs.rivalry import side_of
-from ..envs.spaces import Obs, Step
-from ..envs.team_spaces import TeamSpaces
+from ..envs.host.base import Envs, HostEnv, seed_for
+from ..envs.in_jax.base import JaxEnv
+from ..envs.in_jax.teams import JaxTeam
+from ..envs.spaces.matching import as_trained
+from ..envs.spaces.single import Obs, Step
+from ..envs.spaces.team import TeamSpaces
+from ..envs.zero_sum import side_of
 from ..errors import UsageError, require
 from ..flags.declared import HostArgs, OpponentArgs
 from .policy import SavedPolicy
@@ -25,7 +26,7 @@ Env = TypeVar("Env", HostEnv, JaxTeam)
 
 
 class OpposedEnvs:
-    """To a script an opponent is absent: it has no legal action and no reward, and counts as terminated."""
+    """Plays the opponents, which a script sees as absent: terminated, with no legal action or reward."""
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class OpposedEnvs:
         envs: Envs,
         seeds: Sequence[int],
     ) -> None:
-        """`marked` [N] tells the opponents. They play at random, or by a `policy` on `device`."""
+        """Plays the agents that are `marked` [N] at random, or by a `policy` on `device`."""
         self.spaces = spaces
         self.marked = marked
         self.policy = policy
@@ -54,7 +55,7 @@ class OpposedEnvs:
 
     def choose(self, obs: Obs) -> np.ndarray:
         if self.policy is None:
-            return self.spaces.random_actions(
+            return self.spaces.actions_from_noise(
                 obs, np.stack([x.random(obs.mask.shape[1:]) for x in self.rngs])
             )
         # Joined anew, as that run's critic may have seen more or less than this one's.
@@ -80,7 +81,7 @@ class OpposedEnvs:
 
 
 class OpposedTeam(JaxTeam):
-    """The same in JAX. Its state also has what the opponents see and remember."""
+    """Plays the opponents in a JAX env, whose state then also has what they see and remember."""
 
     def __init__(self, team: JaxEnv, marked: np.ndarray, policy: SavedPolicy | None) -> None:
         super().__init__(team.plain, team.spaces, object() if policy else (team.identity, *marked))
@@ -99,7 +100,7 @@ class OpposedTeam(JaxTeam):
         state, obs, memory = state
         obs = jax.tree.map(lambda x: x[None], obs)
         if self.policy is None:
-            theirs = self.spaces.random_actions(obs, jax.random.uniform(noise_key, obs.mask.shape))
+            theirs = self.spaces.actions_from_noise(obs, jax.random.uniform(noise_key, obs.mask.shape))
         else:
             members = [self.spaces.member(obs, n) for n in range(len(self.scored))]
             player: Any = self.policy.player
@@ -120,7 +121,7 @@ class OpposedTeam(JaxTeam):
 
 
 def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], SavedPolicy]) -> Env:
-    """The env, with the agents of --opponents played for the script, and a seat for each other in evaluation.
+    """Returns the env with its --opponents played, and with a seat in evaluation for each other agent.
 
     On the host they act on the first of the actors' devices.
     """
@@ -131,10 +132,10 @@ def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], Sa
     require(
         not marked.all(), "--opponents names every agent; leave out those that should learn or be scored."
     )
-    cure = "--opponent-policy DIR plays the agents of --opponents; name them, or make it random."
-    require(args.opponents or args.opponent_policy == "random", cure)
-    cure = "--eval-opponent-policy needs an env with several agents; leave it out."
-    require(args.eval_opponent_policy == "self" or len(names) > 1, cure)
+    hint = "--opponent-policy DIR plays the agents of --opponents; name them, or make it random."
+    require(args.opponents or args.opponent_policy == "random", hint)
+    hint = "--eval-opponent-policy needs an env with several agents; leave it out."
+    require(args.eval_opponent_policy == "self" or len(names) > 1, hint)
     device = None
     if isinstance(args, HostArgs):
         device = jax.local_devices(backend="cpu" if args.cpu_actors else None)[
@@ -172,11 +173,11 @@ def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], Sa
 
 
 def require_same_view(spaces: TeamSpaces, trained: TeamSpaces) -> None:
-    cure = f"it was trained with --frame-stack {trained.frames}; give this run the same."
-    require(spaces.frames == trained.frames, cure)
+    hint = f"it was trained with --frame-stack {trained.frames}; give this run the same."
+    require(spaces.frames == trained.frames, hint)
     fitted = dataclasses.replace(spaces, state_size=trained.state_size, sees_all=trained.sees_all)
     require(
-        fitted.as_trained(trained) == fitted,
+        as_trained(fitted, trained) == fitted,
         "it read the agents, or the parts of their spaces, in another order or within other bounds; "
         "give a run that was trained on this env.",
     )

@@ -1,4 +1,4 @@
-"""How an agent plays, and a saved policy that takes the env's own observations."""
+"""Defines how an agent plays, and a saved policy that takes the env's own observations."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from ..arrays import Array, Tree, where
-from ..envs.actions import by_row
-from ..envs.spaces import Obs, Spaces
+from ..envs.spaces.actions import by_row
+from ..envs.spaces.single import Obs, Spaces
 from ..errors import require, warn
 
 
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """A `Player`'s draw_noise that also works in compiled code, as evaluation in JAX envs needs."""
+    """Draws a `Player`'s noise, on the host or in compiled code."""
 
     distribution: Literal["uniform", "normal", "gumbel"]
     shape: tuple[int, ...]  # for one env
@@ -33,7 +33,7 @@ class Noise:
 
 
 class Player(NamedTuple):
-    """A script's agent, for evaluation, `load_policy` and export alike. Arrays have the batch first."""
+    """Describes a script's agent, for evaluation, `load_policy` and export. Arrays have the batch first."""
 
     # Pure: (memory, obs, the last reward, noise) -> (memory, action). Noise of 0 gives the likeliest action.
     choose: Callable[[Tree, Obs, Array, Array], tuple[Tree, Array]]
@@ -56,7 +56,7 @@ MakePlayer = Callable[
 
 
 class Kept(NamedTuple):
-    """What a saved policy carries from one step of an episode to the next."""
+    """Holds what a saved policy carries from one step of an episode to the next."""
 
     frames: Obs | None  # if they are stacked
     memory: Tree
@@ -77,13 +77,13 @@ class SavedPolicy:
             )
 
     def __call__(self, obs: Any, reward: Any = None, *, mask: Any = None) -> Any:
-        """`reward` is what the last action earned. `mask` is the env's, unless that is in the observation."""
+        """Acts. `reward` is what the last action earned, and `mask` is the env's unless `obs` has it."""
         batch = self.spaces.batch_size(obs)
         actions = self.spaces.env_actions(self.act(self.spaces.observe(obs, mask, batch), reward))
         return by_row(actions, 1)[0] if batch is None else actions
 
     def reset(self, envs: Any = None) -> None:
-        """Call at the start of an episode: in every env, or in these rows of the batch."""
+        """Starts an episode, in every env or in these rows of the batch."""
         if envs is None:
             self.first: Array = np.ones(0, bool)
             self.kept = Kept(None, None)
@@ -97,12 +97,12 @@ class SavedPolicy:
     def act(self, obs: Obs, reward: Any) -> np.ndarray:
         count = len(jax.tree.leaves(obs)[0])
         if count != len(self.first):
-            cure = "the policy remembers a batch of another size; call its reset() first."
-            require(not jax.tree.leaves(self.kept), cure)
+            hint = "the policy remembers a batch of another size; call its reset() first."
+            require(not jax.tree.leaves(self.kept), hint)
             self.first = np.ones(count, bool)
             self.kept = self.blank(count)
-        cure = "this policy was trained on rewards too; call it with reward=, what its last action earned."
-        require(reward is not None or not self.player.reads_reward or self.first.all(), cure)
+        hint = "this policy was trained on rewards too; call it with reward=, what its last action earned."
+        require(reward is not None or not self.player.reads_reward or self.first.all(), hint)
         rewards = np.full(count, reward if reward is not None and self.player.reads_reward else 0, np.float32)
         self.kept, action = self.step(
             self.kept, self.first, obs, rewards, self.player.noise([self.rng] * count)
@@ -113,7 +113,7 @@ class SavedPolicy:
     def step(
         self, kept: Kept, first: Array, obs: Obs, reward: Array, noise: Array, xp: Any = np
     ) -> tuple[Kept, Array]:
-        """Pure, so that export can trace it with jax.numpy as `xp`. `first` marks the episodes that begin."""
+        """Takes a step, and is pure so that export can trace it. `first` marks the episodes that begin."""
         frames = None
         if kept.frames is not None:
             obs = where(first, obs, self.spaces.follow(kept.frames, obs, xp), xp)
@@ -127,6 +127,6 @@ class SavedTeamPolicy(SavedPolicy):
     """Maps the agents' raw observations, a dict, a tuple or one array, to actions in the same form."""
 
     def __call__(self, obs: Any, info: Any = None, mask: Any = None, reward: Any = None) -> Any:  # type: ignore[override]
-        """Pass the env's `info` too if that is where it has action masks, or else its `action_masks()`."""
+        """Acts. Pass the env's `info` too if that has the action masks, or else its `action_masks()`."""
         seen, batch = self.spaces.observe(obs, info, mask)
         return self.spaces.in_the_form_of(obs, self.act(seen, reward), batch)

@@ -1,4 +1,4 @@
-"""Independent agents, one for each seed, in one compiled program."""
+"""Trains independent agents, one for each seed, in one compiled program."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,7 +16,7 @@ Sums = tuple[dict[str, Array], dict[str, Array]]  # for each seed: of its cycles
 
 
 class Agents(NamedTuple):
-    """All that a checkpoint holds, with the seeds as the first axis."""
+    """Holds all that a checkpoint has, with the seeds as the first axis."""
 
     learner: Tree  # its field `policy` has all that acting needs
     actors: Tree  # the envs, with the fields `env_state` and `obs`. A resume on another task starts them anew
@@ -28,7 +28,7 @@ def seeds_of(args: JaxArgs) -> np.ndarray:
 
 
 def for_each_seed(args: JaxArgs, init_agent: Callable[[Array], tuple[Tree, Tree]]) -> Agents:
-    """From a function of a key that gives one agent's learner and actors."""
+    """Makes each seed's agent with `init_agent`, which maps a key to a learner and its actors."""
 
     def init(seed: Array) -> Agents:
         learner, actors = init_agent(jax.random.PRNGKey(seed))
@@ -41,7 +41,7 @@ def for_each_seed(args: JaxArgs, init_agent: Callable[[Array], tuple[Tree, Tree]
 def repeat_cycle(
     args: JaxArgs, cycle: Callable[..., Tree], agents: Agents, first: int, count: int
 ) -> tuple[Agents, Sums]:
-    """`count` cycles of each seed, from the cycle `first` on. A seed that meets a NaN stays as it was.
+    """Runs `count` cycles of each seed, from the cycle `first` on. A seed that meets a NaN stays as it was.
 
     cycle(learner, actors, the share of the run that is done) -> learner, actors, metrics, sums of episodes
     """
@@ -70,7 +70,7 @@ def repeat_cycle(
 
 
 def over_seeds(args: JaxArgs, values: Mapping[str, np.ndarray], chosen: np.ndarray) -> dict[str, float]:
-    """Each tag's mean over the chosen seeds that have a value, and of several seeds also each one's."""
+    """Returns each tag's mean over the chosen seeds, and if there are several, each one's value too."""
     row = {}
     for tag, column in values.items():
         known = chosen & ~np.isnan(column)

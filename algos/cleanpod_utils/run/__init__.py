@@ -1,1 +1,1 @@
-"""A run: its launch, folder, checkpoints, logs, migrations and warm starts."""
+"""Manages a run: its launch, folder, checkpoints, logs, migrations and warm starts."""

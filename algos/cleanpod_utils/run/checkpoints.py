@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from ..arrays import Tree, first_not_finite, named_leaves
-from ..envs.spaces import Spaces
-from ..envs.team_spaces import TeamSpaces
+from ..envs.spaces.single import Spaces
+from ..envs.spaces.team import TeamSpaces
 from ..errors import UsageError, require, warn
 from ..files import read_json, reading, replacing, to_json
 from ..flags.checks import as_typed
@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def spaces(self) -> Any:
-        """`Spaces`, or of a team `TeamSpaces`."""
+        """Returns the saved `Spaces`, or a team's `TeamSpaces`."""
         return (TeamSpaces if "agents" in self.meta["spaces"] else Spaces)(**self.meta["spaces"])
 
     def args(self, cls: type[Args]) -> Args:
@@ -50,7 +50,7 @@ class Checkpoint(NamedTuple):
         return self._replace(arrays=kept | {path + name: x for name, x in named_leaves(tree).items()})
 
     def restore(self, template: State, path: str = "") -> State:
-        """The saved state, or its part at a path such as "policy/", in the structure of `template`."""
+        """Returns the saved state, or its part at a path such as "policy/", shaped as `template`."""
         wanted = {path + name: x for name, x in named_leaves(template).items()}
         arrays = migrations.upgrade_actors(migrations.upgrade_moments(self.arrays, wanted), wanted)
         saved = {name: x for name, x in arrays.items() if name.startswith(path)}
@@ -66,7 +66,7 @@ class Checkpoint(NamedTuple):
 
 
 def args_from(cls: Any, saved: dict[str, Any]) -> Any:
-    """The dataclass `cls` from JSON. Flags that a fork has since added or dropped do no harm."""
+    """Builds the dataclass `cls` from JSON, and passes over saved flags that it no longer has."""
     kinds = get_type_hints(cls)
     values = {}
     for name in {flag.name for flag in dataclasses.fields(cls) if flag.init} & saved.keys() - LAUNCH:
@@ -79,13 +79,13 @@ def args_from(cls: Any, saved: dict[str, Any]) -> Any:
     return cls(**values)
 
 
-def best_first(evaluations: list[tuple[int, float]]) -> list[int]:
-    """The steps of (step, mean return) pairs. Of two equal scores, the later is the better."""
+def best_first(evaluations: Iterable[tuple[int, float]]) -> list[int]:
+    """Ranks the steps of (step, mean return) pairs. Of two equal scores, the later is the better."""
     return [step for _, step in sorted(((score, step) for step, score in evaluations), reverse=True)]
 
 
 def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:
-    """Keeps only the latest few, and the best on each task that the run has had."""
+    """Writes a checkpoint, then deletes all but the latest `KEPT` and the best on each task."""
     arrays = jax.device_get(named_leaves(state))
     with replacing(folder / f"checkpoints/step_{meta['step']:012d}.npz") as file:
         np.savez(file, meta=to_json({"format": FORMAT, "arrays": sorted(arrays), **meta}), **arrays)
@@ -99,18 +99,19 @@ def save(folder: Path, state: Tree, meta: dict[str, Any]) -> None:
 
 
 def read_info(folder: Path, script: str | Path | None) -> dict[str, Any]:
-    """`run.json`, once it is clear that this script, if one is named, can open the folder."""
+    """Returns `run.json`. It refuses a newer format, or a run of another script than the one named."""
     info = read_json(folder / "run.json")
+    require("format" in info, f"{folder}/run.json has no format; restore that file from a copy.")
     is_known = info.get("format") in range(1, FORMAT + 1)
     require(is_known, f"{folder} has format {info.get('format')}; upgrade cleanpod to open it.")
     owner = info.get("script")
-    cure = "open it with that script"
-    require(not script or owner == Path(script).stem, f"{folder} is a run of {owner}.py; {cure}.")
+    hint = "open it with that script"
+    require(not script or owner == Path(script).stem, f"{folder} is a run of {owner}.py; {hint}.")
     return info
 
 
 def checkpoint_files(folder: Path) -> dict[int, Path]:
-    """By step, newest first."""
+    """Returns the checkpoints' paths by step, newest first."""
     with reading(folder / "checkpoints"):  # `glob` would take a missing permission for an empty folder
         paths = list((folder / "checkpoints").iterdir()) if (folder / "checkpoints").exists() else []
     files = {int(path.stem[5:]): path for path in paths if re.fullmatch(r"step_\d+\.npz", path.name)}
@@ -118,7 +119,7 @@ def checkpoint_files(folder: Path) -> dict[int, Path]:
 
 
 def read(content: bytes, to_train: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Returns a file's meta and arrays. The policy must be finite, and `to_train` all the rest too."""
+    """Returns a file's meta and arrays. Refuses NaN or inf in the policy, or anywhere if `to_train`."""
     with np.load(io.BytesIO(content), allow_pickle=False) as archive:  # a zip file: reading checks each CRC
         arrays = dict(archive)
     meta = json.loads(arrays.pop("meta").item())
@@ -142,8 +143,8 @@ def first_intact(files: Iterable[Path], to_train: bool = False, quiet: bool = Fa
                 warn(f"{file} is damaged ({error}); trying the one before.")
         else:
             return Checkpoint(*migrations.upgrade(meta, arrays))
-    cure = "restore one from a copy, or start a new run"
-    raise UsageError(f"the run has no such checkpoint that loads and is finite; {cure}.")
+    hint = "restore one from a copy, or start a new run"
+    raise UsageError(f"the run has no such checkpoint that loads and is finite; {hint}.")
 
 
 def to_resume(folder: Path, quiet: bool = False) -> Checkpoint | None:
@@ -152,7 +153,7 @@ def to_resume(folder: Path, quiet: bool = False) -> Checkpoint | None:
 
 
 def load_checkpoint(run_dir: str | Path, script: str | None, best: bool = False) -> Checkpoint:
-    """The newest checkpoint that loads, or the one with the best evaluation."""
+    """Returns the newest checkpoint that loads, or the one with the best evaluation."""
     cpu.allocate_on_demand()  # as a policy may be loaded beside the run that trains it
     folder = Path(run_dir).expanduser()
     read_info(folder, script)

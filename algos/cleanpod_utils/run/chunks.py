@@ -1,4 +1,4 @@
-"""The host's part of a run whose state is `Agents`: it logs and evaluates between chunks of cycles."""
+"""Logs and evaluates an Anakin run on the host, between its compiled chunks of cycles."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from ..arrays import Array, Tree
-from ..envs import watch
-from ..envs.jax_envs import ENDED, JaxEnv, JaxEnvs
+from ..arrays import Array, Tree, take
+from ..envs.in_jax.base import ENDED, JaxEnv, JaxEnvs
 from ..errors import require
 from ..flags.declared import JaxArgs
 from ..machine.cpu import fit_threads
@@ -19,8 +18,8 @@ from ..machine.limits import bytes_of
 from ..play.on_device import evaluate_on_device
 from ..play.policy import MakePlayer
 from ..play.seeds import Agents, Sums, over_seeds, seeds_of
-from .advice import not_finite
 from .checkpoints import Checkpoint
+from .diagnostics import bad_input_in, not_finite
 from .history import EPISODES
 from .outcome import Result, report
 from .run import Run
@@ -29,7 +28,7 @@ SMALL_ENVS = 16_000  # bytes of state. The steps of larger ones may gain from se
 
 
 def fit_threads_to_env(args: JaxArgs, env: JaxEnv, rows: int, hidden_sizes: Sequence[int]) -> None:
-    """`fit_threads` for minibatches of `rows`, if there is one seed and its envs are small too."""
+    """Calls `fit_threads` for minibatches of `rows`, if there is one seed and its envs are small too."""
     if args.num_seeds == jax.device_count() == 1 and not env.spaces.pixels:
         obs, state = jax.eval_shape(env.reset, jax.ShapeDtypeStruct((2,), np.uint32))
         if args.num_envs * bytes_of(state) < SMALL_ENVS:
@@ -39,7 +38,8 @@ def fit_threads_to_env(args: JaxArgs, env: JaxEnv, rows: int, hidden_sizes: Sequ
 def next_chunk(args: JaxArgs, run: Run[Agents]) -> tuple[int, int]:
     """Returns the next cycle's number, and how many lie before the next log row, evaluation or checkpoint.
 
-    By default a row takes under a second on a CPU, yet a curve has 100. It is not timed, so logs repeat.
+    By default a chunk takes under a second on a CPU, and a run logs at least 100 rows if it has the cycles.
+    The length comes from the network's size and not from a clock, so that logs are reproducible.
     """
     cycle_steps = args.num_envs * args.num_steps
     work = optax.tree.size(run.state.learner.policy) * cycle_steps
@@ -49,9 +49,9 @@ def next_chunk(args: JaxArgs, run: Run[Agents]) -> tuple[int, int]:
     return run.step // cycle_steps, math.ceil((next_visit - run.step) / cycle_steps)
 
 
-def look_for_the_culprit(args: JaxArgs, env: JaxEnv, actors: Any) -> None:
-    """Compiled code keeps no record, so one seed's envs play on at random from their last good state."""
-    actors = jax.tree.map(lambda x: x[0], actors)
+def find_bad_input(args: JaxArgs, env: JaxEnv, actors: Any) -> str | None:
+    """Looks for a NaN by random play from one seed's last good state, as compiled code keeps no record."""
+    actors = take(actors, 0)
     envs = JaxEnvs(
         actors.env_state, actors.obs, np.zeros((args.num_envs, *env.reward_shape)), np.zeros(args.num_envs)
     )
@@ -59,27 +59,23 @@ def look_for_the_culprit(args: JaxArgs, env: JaxEnv, actors: Any) -> None:
 
     @jax.jit
     def advance(key: Array, envs: JaxEnvs, action: Array) -> Tree:
-        return env.advance(jax.tree.map(lambda x: x[0], env.draw(key, 1, args.num_envs)), envs, action)
+        return env.advance(take(env.draw(key, 1, args.num_envs), 0), envs, action)
 
     for key in jax.random.split(jax.random.PRNGKey(0), min(10 * args.num_steps, 2000)):
-        obs = jax.device_get(envs.obs)
-        noise = rng.random(obs.mask.shape) if env.reward_shape else rng
-        envs, step, _ = advance(key, envs, env.spaces.random_actions(obs, noise))
-        watch.WATCH.see_steps(*jax.device_get(([step.obs], [step.reward])))
-        if watch.WATCH.culprit:
-            return
+        envs, step, _ = advance(key, envs, env.spaces.random_actions(jax.device_get(envs.obs), rng))
+        if found := bad_input_in({"obs": step.obs, "reward": step.reward**2}):  # a huge one's square is inf
+            return found
+    return None
 
 
 def end_chunk(args: JaxArgs, run: Run[Agents], env: JaxEnv, agents: Agents, sums: Sums, cycles: int) -> None:
-    """`run.end_cycle`, with the means of what `repeat_cycle` has summed."""
+    """Calls `run.end_cycle` with the means of what `repeat_cycle` has summed."""
     (metrics, episodes), diverged, had_diverged = jax.device_get((sums, agents.diverged, run.state.diverged))
     step = run.step + cycles * args.num_envs * args.num_steps
     if diverged.all():
-        look_for_the_culprit(args, env, jax.device_get(agents.actors))
-        not_finite("a loss or the state is nan", step)
-    for what in {"vector", "image"} - watch.WATCH.varied:
-        if (batch := getattr(agents.actors.obs, what)) is not None:
-            watch.WATCH.see(what, np.concatenate(jax.device_get(batch)))
+        not_finite(
+            "a loss or the state is nan", step, find_bad_input(args, env, jax.device_get(agents.actors))
+        )
     count = episodes.pop(ENDED)
     means = {tag: total / cycles for tag, total in metrics.items()}
     means |= {tag: total / np.where(count, count, np.nan) for tag, total in episodes.items()}
@@ -90,13 +86,10 @@ def end_chunk(args: JaxArgs, run: Run[Agents], env: JaxEnv, agents: Agents, sums
 
 
 def evaluate_agents(args: JaxArgs, run: Run[Agents], env: JaxEnv, player: MakePlayer) -> None:
-    """`run.evaluate`, on the device. `player` is the script's function of that name."""
+    """Evaluates a run on the device. `player` is the script's function of that name."""
     policies = jax.device_get(run.state.learner.policy)
     every_seed = np.ones(args.num_seeds, bool)  # leaving out those that diverged would flatter the setting
-    scores = {}
-    if run.leads:
-        scores = evaluate_on_device(args, env, player, policies, every_seed, run.dir, run.step).scores
-    run.log_evaluation(scores)
+    run.evaluate_with(lambda: evaluate_on_device(args, env, player, policies, every_seed, run.dir, run.step))
 
 
 def saved_policies(
@@ -104,25 +97,23 @@ def saved_policies(
 ) -> tuple[Tree, np.ndarray]:
     """Returns the policies of all seeds, and a mask of the given seed, or else of all."""
     seeds = seeds_of(args)
-    cure = f"the run has no seed {seed}; give one from {seeds[0]} to {seeds[-1]}."
-    require(seed is None or seed in seeds, cure)
+    hint = f"the run has no seed {seed}; give one from {seeds[0]} to {seeds[-1]}."
+    require(seed is None or seed in seeds, hint)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(seeds), *x.shape), x.dtype), blank)
-    return saved.restore(shapes, "learner/policy/"), np.ones(
-        len(seeds), bool
-    ) if seed is None else seeds == seed
+    return saved.restore(shapes, "learner/policy/"), (seeds == seed) | (seed is None)
 
 
 def policy_of_seed(args: JaxArgs, saved: Checkpoint, blank: Tree, seed: int | None) -> Any:
     """Returns a seed's policy, by default of the first that has not diverged. `blank` has its shapes."""
     policies, chosen = saved_policies(args, saved, blank, seed)
     row = chosen.argmax() if seed is not None else saved.arrays["diverged"].argmin()
-    return jax.device_put(jax.tree.map(lambda x: x[row], policies))
+    return jax.device_put(take(policies, row))
 
 
 def evaluate_saved_agents(
     args: JaxArgs, saved: Checkpoint, env: JaxEnv, player: MakePlayer, blank: Tree
 ) -> Result:
-    """All of --evaluate."""
+    """Evaluates the saved agents and reports their scores, for --evaluate."""
     policies, chosen = saved_policies(args, saved, blank, args.eval_seed)
     folder = Path(args.evaluate or "")
     return report(

@@ -1,4 +1,4 @@
-"""A script as a command: its flags are parsed, and its failures become a short message and an exit status."""
+"""Runs a script as a command: parses its flags, and turns a failure into a message and an exit status."""
 
 import contextlib
 import gc
@@ -22,10 +22,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
 
 
-def explain(error: BaseException, cls: type[Args]) -> Any:
+def report_error(error: BaseException, cls: type[Args]) -> int:
     """Prints what the user needs to know, and returns the exit status."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
     if isinstance(error, SystemExit):
-        return error.code
+        print(error.code, file=sys.stderr)
+        return 1
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
     heading = f"error{jobs.place_in_job}:"
@@ -49,7 +52,7 @@ def explain(error: BaseException, cls: type[Args]) -> Any:
 
 
 def leave_on_ctrl_c(ignored: Any) -> None:
-    """Python ignores an exception in a callback of the collector, and JAX has such a callback."""
+    """Exits on a Ctrl-C that Python would ignore, as it does in JAX's callback for garbage collection."""
     if isinstance(ignored.exc_value, KeyboardInterrupt):
         os._exit(128 + signal.SIGINT)
     sys.__unraisablehook__(ignored)
@@ -75,11 +78,11 @@ def cli(
             sys.exit(141)
         main(args)
     except BaseException as error:
-        status = explain(error, cls)
+        status = report_error(error, cls)
     if jobs.place_in_job:  # an ordinary exit would wait for the others, which may be waiting for this one
         with contextlib.suppress(Exception):
             sys.stdout.flush()
-            jobs.leave(stops.GRACE + 1 if status > 128 else 2)  # after a signal, one that hangs ends too
+            jobs.leave(stops.GRACE + 1 if status > 128 else 2)  # wait until a hung peer is killed
         os._exit(status)
     gc.freeze()  # the exit would collect once more
     sys.exit(status)

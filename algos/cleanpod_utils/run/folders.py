@@ -17,7 +17,7 @@ import filelock
 import psutil
 
 from ..errors import SaveError, UsageError, require, warn
-from ..files import free_name, read_json, to_json, write_file, writing
+from ..files import free_name, to_json, write_file, writing
 from ..flags.declared import BaseArgs
 from ..flags.saving import saved_form
 from . import checkpoints, history
@@ -27,7 +27,7 @@ UNSAVED = ".unsaved"  # an empty file in the folder of a run that has had no che
 
 
 def make_new(path: Path) -> Path:
-    """`path`, or `path-2` and so on if another run began in the same second."""
+    """Makes the folder `path`, or `path-2` and so on if another run began in the same second."""
     for number in itertools.count(1):
         folder = path.with_name(f"{path.name}-{number}") if number > 1 else path
         with contextlib.suppress(FileExistsError):
@@ -37,7 +37,7 @@ def make_new(path: Path) -> Path:
 
 
 def claim(args: BaseArgs) -> tuple[Path, filelock.BaseFileLock]:
-    """The run's folder, and the lock that keeps other runs out of it."""
+    """Returns the run's folder, and the lock that keeps other runs out of it."""
     name = re.sub(r"[^\w.-]", "_", f"{args.env_id:.80}__{args.exp_name:.80}__{args.seed}")
     folder = Path(args.resume or args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}")
     try:
@@ -49,16 +49,16 @@ def claim(args: BaseArgs) -> tuple[Path, filelock.BaseFileLock]:
         lock = filelock.FileLock(folder / ".lock", timeout=0, thread_local=False)
         lock.acquire()
     except filelock.Timeout:
-        cure = f"stop that one first. If it died on another machine, delete {folder / '.lock'}"
-        raise UsageError(f"{folder} is in use by a live run; {cure}.") from None
+        hint = f"stop that one first. If it died on another machine, delete {folder / '.lock'}"
+        raise UsageError(f"{folder} is in use by a live run; {hint}.") from None
     except OSError as error:
-        cure = "make it writable, or resume a copy of it" if args.resume else "give another --run-dir"
-        raise UsageError(f"cannot write to {folder}: {error.strerror}; {cure}.") from None
+        hint = "make it writable, or resume a copy of it" if args.resume else "give another --run-dir"
+        raise UsageError(f"cannot write to {folder}: {error.strerror}; {hint}.") from None
     return folder, lock
 
 
 def follow(folder: Path, lock: os.stat_result) -> Path:
-    """Where a live run's folder is now. It is the one with the very file that the run holds as its lock."""
+    """Returns where a live run's folder is now, which it finds by the lock file that the run has open."""
 
     def is_own(folder: Path) -> bool:
         with contextlib.suppress(OSError):
@@ -77,16 +77,16 @@ def follow(folder: Path, lock: os.stat_result) -> Path:
 
 
 def new_info(folder: Path, script: Path) -> dict[str, Any]:
-    """What `run.json` has of a new run. Refuses a folder with a file that it would replace or adopt."""
+    """Returns a new run's `run.json`. It refuses a folder with a file that it would replace or adopt."""
     require(
         not (folder / "args.json").exists(),
         f"{folder} holds a run already; use --resume, or another --run-dir.",
     )
     names = ["metrics.csv", history.EVENTS, "checkpoints/*", "replay.npz", "*.py.txt"]
-    if not (folder / UNSAVED).exists():  # or else a launch wrote this one, and got no further
+    if not (folder / UNSAVED).exists():  # with UNSAVED, run.json is left from a launch that failed early
         names.append("run.json")
     for file in (file for name in names for file in folder.glob(name)):
-        raise UsageError(f"{file} is there already, and is no new run's; move it, or give another --run-dir.")
+        raise UsageError(f"{file} is there already, and the run would use it; move it, or change --run-dir.")
     with writing(folder):
         (folder / UNSAVED).touch()
     versions = {"python": sys.version.split()[0]}
@@ -110,27 +110,8 @@ def write_settings(folder: Path, args: BaseArgs, script: Path, info: dict[str, A
         warn(f"{script.name} has changed since it was copied to {first}.")
 
 
-def died_unsaved(folder: Path, info: dict[str, Any]) -> bool:
-    """Whether a run without checkpoints never had any. Before format 4, only its logs can tell."""
-    if (folder / UNSAVED).exists():
-        return True
-    rows = history.read_events(folder)
-    table = folder / "metrics.csv"
-    if not rows:
-        return not table.exists() or table.read_bytes().count(b"\n") <= 1
-    if info["format"] > 1 and not (folder / "checkpoints").is_dir():  # a run makes it at the start
-        return False
-    flags = read_json(folder / "args.json")
-    cycles = sorted({row.step for row in rows if row.step})
-    if not cycles:
-        return True
-    was_evaluated = any(row.tag == "eval/return" for row in rows)  # the first is the best, and is saved
-    was_due = len(cycles) > 1 and 0 < (flags.get("checkpoint_every") or 0) <= cycles[-2]
-    return not (was_evaluated or was_due or cycles[-1] >= (flags.get("total_timesteps") or 0))
-
-
-def take_back(folder: Path, args: BaseArgs, step: int, evaluated: bool, began: float) -> None:
-    """To the checkpoint of `step`. Nothing that a user wrote is lost."""
+def rewind(folder: Path, args: BaseArgs, step: int, evaluated: bool, began: float) -> None:
+    """Cuts a folder back to the checkpoint of `step`, and keeps a copy of what a user has edited."""
     settings = folder / "args.json"
     text = settings.read_bytes()
     if to_json(json.loads(text)) != text or json.loads(text).keys() - vars(args).keys():

@@ -39,7 +39,7 @@ def events_path(folder: Path, began: float) -> Path:
 
 
 def as_event(rows: list[Row], began: float) -> bytes:
-    """Of rows that have the same step and time."""
+    """Serialises rows of one step and time as a TensorBoard event."""
     event = Event(step=rows[0].step, wall_time=began + rows[0].seconds)
     for row in rows:
         event.summary.value.add(tag=row.tag, simple_value=row.value)
@@ -54,7 +54,7 @@ def as_csv(rows: Iterable[Row]) -> bytes:
 
 
 def read_events(folder: Path) -> list[Row]:
-    """There are two files only if a resume was killed, and then both reach the checkpoint."""
+    """Returns the rows of the TensorBoard file. If a killed resume left two, it takes the longer."""
 
     def rows_of(path: Path) -> list[Row]:
         events = list(LegacyEventFileLoader(str(path)).Load())  # up to the first record that is damaged
@@ -94,7 +94,7 @@ def read_table(folder: Path) -> list[Row]:
 
 
 def agree(table: list[Row], recorded: list[Row]) -> bool:
-    """As far as both go."""
+    """Returns whether the rows of `metrics.csv` and of the events are the same, as far as both go."""
     pairs = list(zip(table, recorded))
     values = np.reshape([(a.value, b.value) for a, b in pairs], (-1, 2)).T
     return all((a.step, a.tag) == (b.step, b.tag) for a, b in pairs) and np.allclose(
@@ -103,7 +103,7 @@ def agree(table: list[Row], recorded: list[Row]) -> bool:
 
 
 def read_history(folder: Path) -> list[Row]:
-    """The record, with the table's further digits and rows if that agrees with it. Either one is enough."""
+    """Returns a run's rows from its events, or from `metrics.csv` if that agrees, as it has more digits."""
     recorded = read_events(folder)
     try:
         table = read_table(folder)
@@ -133,7 +133,7 @@ def rewind(folder: Path, began: float, step: int, evaluated: bool) -> None:
     rows = list(filter(was_saved, history))
     table = folder / "metrics.csv"
     content = table.read_bytes() if table.exists() else b""
-    # Rows that are dropped must be in the record too, or they may be the user's.
+    # A row past the checkpoint is dropped without a backup only if the events have it: a user may add rows.
     own = history if content == HEADER + as_csv(rows) else history[: max(len(rows), len(read_events(folder)))]
     if not (HEADER + as_csv(own)).startswith(content):
         set_aside(table)

@@ -1,4 +1,4 @@
-"""From the flags that were given to the ones that a run uses, and the set-up of its process."""
+"""Sets up a run's process, and merges the flags that were given with those of a saved run."""
 
 import dataclasses
 import importlib.util
@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 
-from ..envs import ids, watch
-from ..envs.spaces import MASK
+from ..envs import ids
+from ..envs.spaces.single import MASK
 from ..errors import require
 from ..files import read_json
 from ..flags.checks import checked
@@ -44,11 +44,11 @@ INPUTS = {"frame_stack", "obs_layout", "norm_obs", "centralized_critic"}  # thes
 def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     """Sets this process up, and returns a copy of `args`.
 
-    If they name a saved run, its flags fill in for those that were not given, and its checkpoint comes too.
-    A run that has none of its own yet gets that of --init-from.
+    With --resume or --evaluate, the saved flags fill in for those not given, and the run's checkpoint is
+    returned too. A run with no checkpoint yet gets that of --init-from, or else None.
     """
     args = checked(args)
-    given = given_flags(args, type(args)(), (*args.given, *args.keywords))
+    given = given_flags(args, type(args)(), args.given)
     args.given = tuple(sorted(names_in(args, given)))
     require_one_mode(args)
 
@@ -56,7 +56,7 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     cpu.allocate_on_demand()
     cpu.drop_old_programs()
     if isinstance(args, RunArgs):
-        args = on_its_devices(args, script)
+        args = set_up_devices(args, script)
     if (
         args.num_processes == 1
     ):  # in a job only process 0 could write a cache, and so skip work that all share
@@ -66,17 +66,15 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
         with_saved_run(args, given, script) if args.num_processes == 1 else from_leader(args, given, script)
     )
     args.exp_name = args.exp_name or Path(script).stem
-    cure = "JAX_PLATFORMS hides the CPU; add cpu to it, or leave out --cpu-actors."
-    require(not (isinstance(args, HostArgs) and args.cpu_actors) or cpu.can_use_cpu(), cure)
+    hint = "JAX_PLATFORMS hides the CPU; add cpu to it, or leave out --cpu-actors."
+    require(not (isinstance(args, HostArgs) and args.cpu_actors) or cpu.can_use_cpu(), hint)
     relies = args.target_return is not None or args.patience or args.capture_video
-    cure = "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes."
-    require(args.eval_episodes or not relies, cure)
+    hint = "--target-return, --patience and --capture-video rely on evaluation; raise --eval-episodes."
+    require(args.eval_episodes or not relies, hint)
     if isinstance(args, JaxArgs):
         require_seeds(args, saved)
     if args.capture_video:  # pygame would look for a sound card, and complain of each that is not there
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    watch.WATCH = watch.Watch()
-    warm_start.UNUSED_SOURCE.set(bool(saved and saved.is_source))
     return args, saved
 
 
@@ -88,7 +86,7 @@ def with_precision(args: Cnn, has_cnn: bool) -> Cnn:
     return dataclasses.replace(args, bfloat16=cpu.has_fast_bfloat16()) if args.bfloat16 is AUTO else args
 
 
-def on_its_devices(args: Any, script: str) -> Any:
+def set_up_devices(args: Any, script: str) -> Any:
     """Makes as many CPU devices as the flags name, and joins their job."""
     device_ids = [args.learner_device_ids, args.actor_device_ids if isinstance(args, HostArgs) else None]
     highest = max((i for chosen in device_ids for i in chosen or ()), default=0)
@@ -105,7 +103,7 @@ def on_its_devices(args: Any, script: str) -> Any:
 def require_seeds(args: JaxArgs, saved: Checkpoint | None) -> None:
     require(args.evaluate or args.eval_seed is None, "--eval-seed needs a run; add --evaluate DIR.")
     require(args.seed + args.num_seeds <= 2**31, "the last seed is not below 2^31; lower --seed.")
-    if args.resume or args.num_seeds > 1:  # whose agents go by their seeds
+    if args.resume or args.num_seeds > 1:  # saved agents are identified by their seeds
         warm_start.require_as_begun(args, saved, "seed")
 
 
@@ -113,8 +111,8 @@ def require_one_mode(args: BaseArgs) -> None:
     modes = [spelled(name) for name in ("resume", "evaluate", "auto_resume") if getattr(args, name)]
     require(len(modes) < 2, f"{' and '.join(modes)} exclude each other; give one.")
     require(args.run_dir or not args.auto_resume, "--auto-resume needs a fixed folder; add --run-dir DIR.")
-    cure = "--best picks a saved policy; add --evaluate DIR or --init-from DIR."
-    require(args.evaluate or args.init_from or not args.best, cure)
+    hint = "--best picks a saved policy; add --evaluate DIR or --init-from DIR."
+    require(args.evaluate or args.init_from or not args.best, hint)
     require(args.eval_episodes or not args.evaluate, "--evaluate needs --eval-episodes of at least 1.")
     if folder := args.resume or args.evaluate:
         require(
@@ -137,13 +135,13 @@ def require_devices(chosen: tuple[int, ...]) -> None:
     problem = "a list of device ids is empty or has one twice; write it as in --learner-device-ids 0 1."
     require(len(set(chosen)) == len(chosen) > 0, problem)
     count = jax.local_device_count()
-    cure = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
+    hint = f"JAX has {count} {jax.default_backend()} device(s); give ids from 0 to {count - 1}"
     for i in chosen:
-        require(0 <= i < count, f"there is no device {i}: {cure}.")
+        require(0 <= i < count, f"there is no device {i}: {hint}.")
 
 
 def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
-    """Only process 0 of a job can read the folder. The others get the checkpoint's arrays later, in `Run`."""
+    """Has process 0 read the saved run, and shares its flags. `Run` shares the arrays later."""
     arrays = {}
 
     def read() -> tuple[dict[str, Any], tuple[dict[str, Any], bool] | None]:
@@ -156,7 +154,7 @@ def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, C
         found = {name: merged[name] for name in (NOTES | OPPONENTS) & merged.keys()}
         return checked(dataclasses.replace(args, **found)), None
     own = {name: getattr(args, name) for name in LAUNCH & merged.keys()} | {"resume": merged["resume"]}
-    own |= {name: merged[name] | getattr(args, name) for name in OPTIONS}  # with their objects
+    own |= {name: merged[name] | getattr(args, name) for name in OPTIONS}  # JSON drops objects
     args = dataclasses.replace(checkpoints.args_from(type(args), merged), **own)
     return args, Checkpoint(saved[0], arrays, saved[1]) if saved else None
 
@@ -170,22 +168,22 @@ def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args
     if args.init_from and not saved:
         args, saved = warm_start.load_source(args, "init_from" in given)
     if isinstance(args, OpponentArgs):
-        args = with_seats(args, given, saved)
+        args = with_opponent_records(args, given, saved)
     return (with_saved_network(args, given, saved) if saved else args), saved
 
 
-def with_seats(args: Any, given: dict[str, Any], saved: Checkpoint | None) -> Any:
-    """With a record of the runs that it plays against. Refuses to play an agent that has never learned."""
+def with_opponent_records(args: Any, given: dict[str, Any], saved: Checkpoint | None) -> Any:
+    """Notes in `args` which runs it plays against. It refuses to play an agent that has never learned."""
     opponents = set(args.opponents)
     untrained = set(saved.meta["args"].get("untrained", ())) if saved else opponents
 
     def require_trained(run: str, agents: set[str]) -> None:
         names = " ".join(sorted(agents))
-        cure = f"give a run in which it learned, or have it play at random with --opponents {names}"
-        require(not agents, f"{run} never trained {names}, which it had as --opponents; {cure}.")
+        hint = f"give a run in which it learned, or have it play at random with --opponents {names}"
+        require(not agents, f"{run} never trained {names}, which it had as --opponents; {hint}.")
 
     require_trained(args.evaluate, untrained - opponents if args.evaluate else set())
-    for flag in sorted(sources.named_by(vars(args)).keys() & sources.PLAYED):
+    for flag in sorted(sources.named_by(vars(args)).keys() & sources.OPPONENT_FLAGS):
         args, other = sources.load(args, flag, flag in given)
         agents = set(map(str, other.meta["spaces"].get("agents", ())))
         meets_all = flag == "eval_opponent_policy" and len(agents - opponents) > 1
@@ -206,7 +204,7 @@ def with_saved_flags(
     old = checked(old, f" in {folder / 'args.json'}")
     require(
         "env_id" in given or safe_to_import(old.env_id, folder),
-        f"this run's env is made by the code in {old.env_id!r}, which a folder may not run by itself; "
+        f"this run's env is made by the code in {old.env_id!r}, which a saved run may not import unasked; "
         "if you trust it, give it again with --env-id.",
     )
     require(
@@ -214,7 +212,7 @@ def with_saved_flags(
         f"--preset fills in a new run's flags, and this one began with {old.preset}; give the flags that "
         "should change, or start a new run from this one with --init-from.",
     )
-    old = made_way_for(args, given, old)
+    old = without_conflicting_flags(args, given, old)
 
     saved = (
         checkpoints.load_checkpoint(folder, script, args.best)
@@ -241,14 +239,14 @@ def with_saved_flags(
     return merged, saved
 
 
-def made_way_for(args: Any, given: dict[str, Any], old: Any) -> Any:
-    """The saved flags, without those that would overrule what was given."""
+def without_conflicting_flags(args: Any, given: dict[str, Any], old: Any) -> Any:
+    """Returns the saved flags, without those that would overrule what was given."""
     if isinstance(old, HostEnvArgs) and given.get("env_id", old.env_id) != old.env_id:
         old = dataclasses.replace(old, **options_that_stay(old, args.env_id))
     if isinstance(old, OpponentArgs) and sorted(set(given.get("opponents", old.opponents))) != list(
         old.opponents
     ):
-        old = dataclasses.replace(old, eval_opponent_policy=AUTO)  # which would stand in for the new ones
+        old = dataclasses.replace(old, eval_opponent_policy=AUTO)  # it was set for the old opponents
     if args.evaluate:  # what the run did beside training is no part of playing its policy
         old = dataclasses.replace(
             old, best=False, capture_video=False, eval_episodes=old.eval_episodes or args.eval_episodes
@@ -263,7 +261,7 @@ def made_way_for(args: Any, given: dict[str, Any], old: Any) -> Any:
 
 
 def options_that_stay(old: HostEnvArgs, env_id: str) -> dict[str, Any]:
-    """The saved ones give way to a new id: all if they were for another library, or else those it implies."""
+    """Returns the saved env options under a new id. Those for another library are dropped."""
     if not ids.can_run(old.env_backend, env_id):
         return {"env_backend": "auto", "env_kwargs": {}}
     _, implied = old.env_backend == "envpool" and ids.in_envpool(env_id) or (env_id, {})
@@ -271,7 +269,10 @@ def options_that_stay(old: HostEnvArgs, env_id: str) -> dict[str, Any]:
 
 
 def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> Args:
-    """Saved weights depend on the flags that are named as a field of one of the script's networks."""
+    """Returns `args` with the saved values of the flags that shape the network, and refuses other values.
+
+    A flag counts if a Flax module in the script has a field of the same name.
+    """
     members = [x for cls in type(args).__mro__ for x in vars(sys.modules[cls.__module__]).values()]
     networks = [x for x in members if isinstance(x, type) and issubclass(x, nn.Module)]
     names = {field.name for network in networks for field in dataclasses.fields(network)} - {"name", "parent"}
@@ -279,7 +280,7 @@ def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> 
     if saved.is_source:  # a run's own flags have come back already
         names |= INPUTS | ({"norm_reward", "magnify_rare"} - given.keys())
         if any(part["path"] == [MASK] for part in saved.meta["spaces"].get("parts", ())):
-            names.add("action_mask")  # which was an input like any other
+            names.add("action_mask")  # the source network read the mask as part of its observation
     kept = {
         name: getattr(trained, name) for name in sorted(names & saved.meta["args"].keys() & vars(args).keys())
     }
@@ -294,7 +295,7 @@ def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> 
 
 
 def safe_to_import(env_id: str, folder: Path) -> bool:
-    """Whether a saved env id runs only code that the user had already, and none that came with `folder`."""
+    """Returns whether a saved env id runs only code that the user had already, and none from `folder`."""
     module, _, name = env_id.rpartition(":")
     if not module:
         return True

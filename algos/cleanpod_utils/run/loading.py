@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from ..arrays import Tree
-from ..envs.spaces import Spaces
+from ..envs.spaces.single import Spaces
 from ..flags.declared import BaseArgs, JaxArgs
 from ..flags.tracing import traced
 from ..play.policy import MakePlayer, SavedPolicy, SavedTeamPolicy

@@ -28,7 +28,7 @@ def appending(path: Path) -> Iterator[BinaryIO]:
 
 
 class Logs:
-    """Open until `stack` closes. Seconds count from the time `began`."""
+    """Keeps the logs open until `stack` closes. Seconds count from the time `began`."""
 
     def __init__(
         self, args: BaseArgs, folder: Path, began: float, run_id: str | None, stack: contextlib.ExitStack

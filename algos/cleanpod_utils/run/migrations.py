@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from ..arrays import named_leaves
-from ..envs.spaces import Obs, Spaces
+from ..envs.spaces.single import Obs, Spaces
 
 Arrays = dict[str, np.ndarray]
 AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values under which an older run acts as it did
     "obs_layout": "format-1",
     "preset": "textbook",
     "frame_stack": 1,
+    "init_std": 1.0,
     "cross_q": False,
     "motion_gain": 0.0,
     "norm_obs": False,
@@ -31,6 +32,7 @@ AS_BEFORE: dict[str, Any] = {  # for flags that came later, the values under whi
     "zero_sum": False,
     "sources": {},
 }
+MAY_BE_BLANK = {"rows/is_random"}  # arrays of replay that an older file may lack
 STRIDES = {"Conv_0": 4, "Conv_1": 2}
 
 
@@ -45,9 +47,9 @@ def upgrade_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade(meta: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
-    """A checkpoint."""
+    """Converts a checkpoint of any earlier format."""
     if meta["format"] < 3:
-        # By the arrays, as a copy of a script of format 1 could write them into a folder of format 2.
+        # The shapes decide, not the format: a forked format-1 script could write into a format-2 folder.
         if any(
             x.ndim == np.ndim(arrays.get(k.removesuffix("kernel") + "bias", 0)) for k, x in kernels(arrays)
         ):
@@ -57,7 +59,7 @@ def upgrade(meta: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Array
         if "actors/obs" in arrays:  # of Anakin's envs
             obs = unpack(arrays.pop("actors/obs"), Spaces(**meta["spaces"]))
             arrays |= {f"actors/obs/{name}": x for name, x in named_leaves(obs).items()}
-    if meta["format"] < 4:  # which shows a change of task only by its first evaluation
+    if meta["format"] < 4:  # these saved no task changes, so each is dated by its first evaluation
         earlier = meta.setdefault("earlier_tasks", [])
         later = [*earlier, meta["evaluations"]][1:]
         meta["task_changes"] = [{"step": task[0][0] if task else meta["step"]} for task in later]
@@ -68,9 +70,9 @@ def upgrade(meta: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Array
 
 
 def upgrade_moments(arrays: Arrays, wanted: Arrays) -> Arrays:
-    """Before format 4, a normaliser had one count and no "active", a team shared it, and advantages had none.
+    """Converts normalisers from before format 4, which had one count for a whole team and no "active".
 
-    By the arrays that a script wants, as a copy of an older one still has its own.
+    It goes by `wanted` and not by the format, because a fork of an older script keeps the old layout.
     """
     arrays = dict(arrays)
     for group in (name.removesuffix("active") for name in wanted if name.endswith("_moments/active")):
@@ -90,7 +92,7 @@ def upgrade_moments(arrays: Arrays, wanted: Arrays) -> Arrays:
 
 
 def upgrade_actors(arrays: Arrays, wanted: Arrays) -> Arrays:
-    """Before format 5, each Anakin PPO script had its own record of its envs, with a key for each."""
+    """Converts the envs of the Anakin PPO scripts from before format 5, when each env had a key."""
     if "actors/key" not in arrays or "actors/key" in wanted:
         return arrays
     arrays = {name: x for name, x in arrays.items() if name != "actors/key"}
@@ -111,7 +113,7 @@ def kernels(arrays: Arrays) -> list[tuple[str, np.ndarray]]:
 
 
 def to_flax_layout(name: str, x: np.ndarray) -> tuple[str, np.ndarray]:
-    """Leading axes, which are Anakin's seeds, stay as they are."""
+    """Converts a layer of format 1. Leading axes, which are Anakin's seeds, stay as they are."""
     *_, layer, leaf = ["", *name.split("/")]
     if layer in STRIDES and leaf == "kernel":
         stride = STRIDES[layer]
@@ -126,13 +128,13 @@ def to_flax_layout(name: str, x: np.ndarray) -> tuple[str, np.ndarray]:
 
 
 def to_one_encoder(name: str, x: np.ndarray) -> tuple[str, np.ndarray]:
-    """An image and the vector beside it had an Encoder each, inside the one that now has all their layers."""
+    """Renames the layers of formats 1 and 2, in which an image and its vector had an Encoder each."""
     name = re.sub(r"(Encoder_\d+)/Encoder_0/", r"\1/", name)
     return re.sub(r"(Encoder_\d+)/Encoder_1/Dense_(\d+)", lambda m: f"{m[1]}/Dense_{int(m[2]) + 1}", name), x
 
 
 def convert_layers(arrays: Arrays, convert: Callable[[str, np.ndarray], tuple[str, np.ndarray]]) -> Arrays:
-    """Also in PPO's Adam, which has all parameters in one vector, in the order of their paths."""
+    """Converts each layer, also in PPO's Adam, which has all parameters in one vector, sorted by path."""
     params = sorted((name for name in arrays if "policy/params/" in name), key=lambda name: name.split("/"))
 
     def convert_flat(flat: np.ndarray) -> np.ndarray:
@@ -155,7 +157,7 @@ def convert_layers(arrays: Arrays, convert: Callable[[str, np.ndarray], tuple[st
 
 
 def unpack(packed: np.ndarray, spaces: Spaces) -> Obs:
-    """Packed observations, with any leading axes."""
+    """Unpacks observations of formats 1 and 2, with any leading axes."""
     blank = spaces.blank_obs
     vector: np.ndarray | None
     if blank.image is None:
@@ -179,7 +181,7 @@ def unpack(packed: np.ndarray, spaces: Spaces) -> Obs:
 
 
 def upgrade_replay(old: Arrays, new: Arrays, spaces: Spaces) -> None:
-    """Fills `new` from a replay of records, whose observations were all windows on planes."""
+    """Fills `new` from a replay of formats 1 and 2, which stored each observation as an index into a ring."""
     table = "steps" if "steps" in old else "rows"
     records = old.pop(table)
     planes = old.pop("planes")

@@ -1,4 +1,4 @@
-"""What a run comes to: its result, an early stop, and the report of --evaluate."""
+"""Defines what `main` returns, and reports the outcome of --evaluate."""
 
 import contextlib
 import csv
@@ -7,34 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..envs.host import HostEnv
+from ..envs.host.base import HostEnv
 from ..errors import UsageError
 from ..flags.declared import BaseArgs
 from ..machine import terminal
-from ..play.evaluation import Evaluation, evaluate, totals_of
+from ..play.evaluation import Evaluation, evaluate, means_of
 from ..play.policy import Player
 from .checkpoints import Checkpoint
 
 
 class Result(NamedTuple):
-    """What `main` returns."""
+    """Holds what `main` returns."""
 
     run_dir: Path
     steps: int
     eval_returns: list[float]  # the mean of each evaluation, oldest first
 
 
-def early_stop(scores: list[float], target_return: float | None, patience: int | None) -> str:
-    """Why a run with these evaluations stops, or ""."""
-    if scores and target_return is not None and scores[-1] >= target_return:
-        return f"reached --target-return {target_return:g}"
-    if scores and patience and len(scores) - 1 - scores.index(max(scores)) >= patience:
-        return f"no new best within --patience {patience}"
-    return ""
-
-
 def evaluate_saved(args: BaseArgs, saved: Checkpoint, env: HostEnv, player: Player) -> Result:
-    """All of --evaluate."""
+    """Evaluates a saved policy and reports its scores, for --evaluate."""
     return report(args, saved.step, evaluate(args, env, player, Path(args.evaluate or ""), saved.step))
 
 
@@ -51,7 +42,7 @@ def report(args: BaseArgs, step: int, evaluation: Evaluation) -> Result:
     if args.episodes_csv:
         try:
             with open(args.episodes_csv, "x", encoding="utf-8", newline="") as file:
-                writer = csv.DictWriter(file, list(totals_of(episodes)))
+                writer = csv.DictWriter(file, list(means_of(episodes)))
                 writer.writeheader()
                 writer.writerows(episodes)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The speed of a launch, and the line that shows how far it is."""
+"""Measures the speed of a launch, and writes its progress line."""
 
 import sys
 import time
@@ -20,7 +20,10 @@ class Progress:
         self.shown["length"] = "charts/episodic_length"
 
     def speed(self, step: int, scalars: Mapping[str, float]) -> float:
-        """Of a cycle that has just ended. The clock starts anew after one that has compiled."""
+        """Returns the steps per second up to this cycle.
+
+        The clock starts anew after a cycle that compiled.
+        """
         first, began = self.timed_from
         speed = (step - first) / (time.time() - began)
         first_update = any(tag.startswith("losses/") and tag not in self.latest for tag in scalars)

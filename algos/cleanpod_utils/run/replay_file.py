@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import first_not_finite
-from ..envs.spaces import Spaces
+from ..envs.spaces.single import Spaces
 from ..errors import UsageError, require, warn
 from ..files import free_name, reading, replacing
 from . import migrations
@@ -19,7 +19,7 @@ def layout_of(arrays: Arrays) -> bytes:
 
 
 def save_replay(path: Path, arrays: Arrays) -> None:
-    """In pieces, so that loading needs no second copy in memory and blank rows need no disk."""
+    """Writes a replay in pieces, so that loading needs no second copy and blank rows need no disk."""
     pieces: dict[str, Any] = {"layout": layout_of(arrays)}
     for name, x in arrays.items():
         rows = max(1, 2**22 * len(x) // x.nbytes)
@@ -43,7 +43,7 @@ def read_pieces(archive: Any, arrays: Arrays) -> None:
 
 
 def read_older(archive: Any, arrays: Arrays, spaces: Spaces) -> bool:
-    """Whether it is a replay of an earlier format, with as many rows and envs as `arrays`."""
+    """Reads a replay of formats 1 and 2. Returns False if its size is not that of `arrays`."""
     layout = json.loads(archive["layout"].item())
     table = "steps" if "steps" in layout else "rows"
     if table not in layout or tuple(layout[table][0]) != arrays[f"{table}/reward"].shape or spaces.mask:
@@ -66,8 +66,8 @@ def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
         file = path.open("rb")
     try:
         with file, np.load(file, allow_pickle=False) as archive:
-            # It may have more arrays, as R2D2's of format 4 does.
-            if json.loads(layout_of(arrays)).items() <= json.loads(archive["layout"].item()).items():
+            needed = {name: x for name, x in arrays.items() if name not in migrations.MAY_BE_BLANK}
+            if json.loads(layout_of(needed)).items() <= json.loads(archive["layout"].item()).items():
                 read_pieces(archive, arrays)
             else:
                 require(

@@ -1,7 +1,6 @@
-"""--init-from: a new run takes its networks and normalisers from a checkpoint of another."""
+"""Gives a new run the networks and normalisers of another, for --init-from."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from pathlib import Path
 
 import jax
@@ -15,11 +14,9 @@ from ..machine import jobs
 from . import migrations, sources
 from .checkpoints import Checkpoint, State
 
-UNUSED_SOURCE = ContextVar("unused_source", default=False)  # from `start` until `warm_start`
-
 
 def load_source(args: Args, is_given: bool) -> tuple[Args, Checkpoint]:
-    """Of any script: its arrays decide whether it fits."""
+    """Loads the run of --init-from. It may be of any script whose arrays fit."""
     args, source = sources.load(args, "init_from", is_given)
     folder = Path(args.init_from or "")
     require(
@@ -30,7 +27,7 @@ def load_source(args: Args, is_given: bool) -> tuple[Args, Checkpoint]:
 
 
 def require_as_begun(args: BaseArgs, saved: Checkpoint | None, *names: str) -> None:
-    """These flags act only at a run's start, so its saved state would overrule a change of them."""
+    """Refuses a change of these flags on a resume. They act only at a run's start."""
     if saved and not saved.is_source:
         for name in names:
             begun = saved.meta["args"].get(name, getattr(args, name))
@@ -42,7 +39,10 @@ def require_as_begun(args: BaseArgs, saved: Checkpoint | None, *names: str) -> N
 
 
 def agent_of(source: Checkpoint, seed: int) -> dict[str, np.ndarray]:
-    """Of a run of several seeds, that with this seed. If it lacks that, the others are taken in turn."""
+    """Returns one agent's arrays from the --init-from checkpoint.
+
+    From an Anakin run it takes the same seed. If that is absent or diverged, it cycles over the rest.
+    """
     if "diverged" not in source.arrays:
         return source.arrays
     rows = np.flatnonzero(~source.arrays["diverged"])
@@ -81,14 +81,14 @@ def warm_start(
     seeds: int = 0,
     set_by: Mapping[str, str] = {},
 ) -> State:
-    """With these fields from the run of --init-from, if `saved` is that. `seeds` is the size of a first axis.
+    """Returns `state` with the fields `parts` from the run of --init-from.
 
-    `set_by` has the arrays that a flag gives their first value, as {"log_std": "init_std"}. If the flag was
-    given, it wins over the source's array; a resume refuses a change of it.
+    `seeds` is the length of the state's leading axis of seeds, or 0 if it has none.
+    `set_by` maps an array to the flag that initialises it, as in {"log_std": "init_std"}. If the user gave
+    that flag, the array is not copied from the source. A resume refuses a change of the flag.
 
     In a job only process 0 has the arrays, and `Run` hands its state to the others.
     """
-    UNUSED_SOURCE.set(False)
     fields = {*getattr(state, "_fields", ()), *(name.split("/")[0] for name in named_leaves(state))}
     for part in parts:
         require(
@@ -98,6 +98,7 @@ def warm_start(
     require_as_begun(args, saved, *set_by.values())
     if saved is None or not saved.is_source:
         return state
+    args.sources["init_from"]["parts"] = parts  # by which `Run` knows that the script handles --init-from
     anew = {array for array, flag in set_by.items() if flag in args.given}
     agents = []
 

@@ -6,19 +6,21 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
-from ..errors import UsageError, no_exit_by_the_env, require
-from ..flags.checks import require_range
-from ..flags.declared import BaseArgs, HostArgs, HostEnvArgs, TeamArgs, spelled
-from ..flags.saving import env_of, saved_form
-from ..machine.rngs import isolated_global_rngs
-from . import gym_envs, ids, observations, pool, rivalry, teams, vector
-from .host import Episodes, HostEnv, StackedEnvs
-from .spaces import MASK, Offer, Spaces
+from ...errors import UsageError, no_exit_by_the_env, require
+from ...flags.checks import require_range
+from ...flags.declared import HostArgs, HostEnvArgs, TeamArgs, spelled
+from ...machine.rngs import isolated_global_rngs
+from .. import ids, zero_sum
+from ..spaces import observations
+from ..spaces.matching import Saved, evaluation_spaces, spaces_for_run
+from ..spaces.single import MASK, RawSpaces, Spaces
+from . import gym_envs, pool, teams, vector
+from .base import Episodes, HostEnv, StackedEnvs
 from .workers import WorkerEnvs
 
 Args = TypeVar("Args", bound=HostEnvArgs)
@@ -26,46 +28,10 @@ Team = TypeVar("Team", bound=TeamArgs)
 ATARI_SHAPES = ("img_height", "img_width", "stack_num", "gray_scale", "full_action_space")  # options
 
 
-class Saved(Protocol):
-    """A checkpoint. Its network reads the env as it did in training."""
-
-    @property
-    def spaces(self) -> Any: ...
-
-    @property
-    def meta(self) -> dict[str, Any]: ...
-
-    @property
-    def is_source(self) -> bool: ...
-
-
-def is_new_env(args: BaseArgs, saved: Saved | None) -> bool:
-    """Unless a saved run goes on with its own, which nothing that it has been through may refuse."""
-    return not saved or saved.is_source or env_of(saved.meta["args"]) != env_of(saved_form(args))
-
-
-def as_saved(args: BaseArgs, spaces: Any, saved: Saved | None) -> Any:
-    """The env's spaces as the saved network has them. It plays within wider bounds, but cannot train."""
-    if not saved:
-        return spaces
-    cure = "a team and a single agent cannot share a network; give --init-from a run of this script."
-    require(type(spaces) is type(saved.spaces), cure)
-    trained = spaces.as_trained(saved.spaces)
-    if not args.evaluate and is_new_env(args, saved):
-        try:
-            trained.as_trained(spaces)
-        except UsageError:
-            raise UsageError(
-                "the env's actions have wider bounds than the saved network can reach; give it the old "
-                "ones, as gymnasium.wrappers.RescaleAction does, or train from scratch."
-            ) from None
-    return trained
-
-
 def find_env(
     args: Args, saved: Saved | None, atari: Mapping[str, Any] = {}, factored: bool = True
 ) -> tuple[Args, HostEnv]:
-    """The env, and a copy of `args` with what was found of it.
+    """Returns a copy of `args` with what was found out about the env, and the env.
 
     `atari` has options for envpool's Atari games, over which --env-kwargs wins. An action of several choices
     is one choice among their combinations, unless `factored`.
@@ -75,47 +41,47 @@ def find_env(
         atari |= {key: x for key, x in saved.meta["args"]["env_kwargs"].items() if key in ATARI_SHAPES}
     with ids.making(args.env_id):
         args = with_backend(args, dict(atari))
-    take_over = not args.keep_normalisers
+    strip_normalisers = not args.keep_normalisers
     adapter: Any = pool.PoolEnvs
-    offer_of = pool.offer_of
+    raw_spaces_of = pool.raw_spaces_of
     if args.env_backend != "envpool":
-        batch: Any = functools.partial(gym_envs.SingleEnvs, take_over=take_over)
-        offer_of = gym_envs.offer_of
+        batch: Any = functools.partial(gym_envs.SingleEnvs, strip_normalisers=strip_normalisers)
+        raw_spaces_of = gym_envs.raw_spaces_of
         if vector.is_vector(args.env_id, args.env_kwargs):
             with ids.making(args.env_id):
                 clips = vector.clips_rewards(args.env_id, args.env_kwargs)
             batch = functools.partial(vector.VectorEnvs, clips=clips)
-            offer_of = vector.offer_of
+            raw_spaces_of = vector.raw_spaces_of
         adapter = functools.partial(gym_envs.GymEnvs, batch)
 
-    def read(offer: Offer) -> Spaces:
+    def read(declared: RawSpaces) -> Spaces:
         return Spaces.of(
-            offer, args.obs_layout, args.frame_stack, args.action_mask is not False, factored, not saved
+            declared, args.obs_layout, args.frame_stack, args.action_mask is not False, factored, not saved
         )
 
     def spaces_with(kwargs: dict[str, Any]) -> Spaces:
         with contextlib.ExitStack() as stack:
-            return read(offer_of(args.env_id, kwargs, stack, take_over))
+            return read(raw_spaces_of(args.env_id, kwargs, stack, strip_normalisers))
 
     with no_exit_by_the_env(), isolated_global_rngs(0):
         with contextlib.ExitStack() as first:
-            offer = offer_of(args.env_id, args.env_kwargs, first, take_over)
-            if not needs_two(args):
+            declared = raw_spaces_of(args.env_id, args.env_kwargs, first, strip_normalisers)
+            if not needs_two_envs(args):
                 first.close()
-            env = settle(args, adapter, read(offer), saved, spaces_with)
+            env = build_host_env(args, adapter, read(declared), saved, spaces_with)
             if env.in_python:
-                env = dataclasses.replace(env, is_reusable=not offer.resets_itself)
-                try_another(args, env, offer)
+                env = dataclasses.replace(env, is_reusable=not declared.resets_itself)
+                check_second_env(args, env, declared)
         require_rendering(args, env)
-    cure = "--action-mask needs action_masks(), or action_mask in info or the observation; leave it out."
-    require(env.spaces.mask or not args.action_mask, cure)
-    if isinstance(offer.observation, gym.spaces.Dict) and args.obs_layout != observations.FIRST_RULES:
-        for key in (key for key, space in offer.observation.items() if observations.is_text(space, [key])):
+    hint = "--action-mask needs action_masks(), or action_mask in info or the observation; leave it out."
+    require(env.spaces.mask or not args.action_mask, hint)
+    if isinstance(declared.observation, gym.spaces.Dict) and args.obs_layout != observations.FORMAT_1_LAYOUT:
+        for key in (key for key, space in declared.observation.items() if observations.is_text(space, [key])):
             print(f"observation[{key!r}] is text, and is left out")
-    if offer.normalisers:
-        print(f"normalising wrappers are taken off, for {' and '.join(map(spelled, offer.normalisers))}")
-    env = dataclasses.replace(env, normalisers=offer.normalisers)
-    taken_over = [flag for flag in offer.normalisers if flag in vars(args) and flag not in args.given]
+    if declared.normalisers:
+        print(f"normalising wrappers are taken off, for {' and '.join(map(spelled, declared.normalisers))}")
+    env = dataclasses.replace(env, normalisers=declared.normalisers)
+    taken_over = [flag for flag in declared.normalisers if flag in vars(args) and flag not in args.given]
     found: Any = dict.fromkeys(taken_over, True) | {
         "given": (*args.given, *taken_over)
     }  # so that no preset wins
@@ -123,22 +89,23 @@ def find_env(
 
 
 def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:
-    """As `find_env`, for several agents. If `centralized`, observations have more for the critic."""
+    """Does what `find_env` does, for several agents. If `centralized`, the critic gets more inputs."""
     require(args.env_backend != "envpool", "envpool runs no teams; leave out --env-backend.")
     with no_exit_by_the_env(), isolated_global_rngs(0):
         spaces = teams.spaces_of(args, args.env_kwargs, centralized)
         adapter = functools.partial(
-            teams.TeamEnvs, opponents=args.opponents, take_over=not args.keep_normalisers
+            teams.TeamEnvs, opponents=args.opponents, strip_normalisers=not args.keep_normalisers
         )
-        env = settle(args, adapter, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized))
-        with env.for_a_try() as envs, env.for_a_try() if needs_two(args) else contextlib.nullcontext():
+        env = build_host_env(
+            args, adapter, spaces, saved, lambda kwargs: teams.spaces_of(args, kwargs, centralized)
+        )
+        with env.for_a_try() as envs, env.for_a_try() if needs_two_envs(args) else contextlib.nullcontext():
             if spaces.masked or not spaces.has_masks:  # or the step may be illegal
-                uniform = np.random.default_rng(0).random(envs.obs.mask.shape)
-                envs.step(env.spaces.random_actions(envs.obs, uniform))
+                envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
             team: Any = envs.envs if isinstance(envs, StackedEnvs) else envs
             env = dataclasses.replace(env, time_limit=team.time_limit, is_reusable=True)
         require_rendering(args, env)
-        args = rivalry.with_rivalry(args, spaces, functools.partial(random_returns, env))
+        args = zero_sum.with_zero_sum(args, spaces, functools.partial(random_returns, env))
     return dataclasses.replace(args, action_mask=spaces.masked), env
 
 
@@ -147,10 +114,10 @@ def random_returns(env: HostEnv) -> np.ndarray | None:
     rng = np.random.default_rng(0)
     has_paid = False
     with env.for_a_try() as envs:
-        for _ in range(rivalry.STEPS if env.spaces.masked or not env.spaces.has_masks else 0):
-            step = envs.step(env.spaces.random_actions(envs.obs, rng.random(envs.obs.mask.shape)))
+        for _ in range(zero_sum.STEPS if env.spaces.masked or not env.spaces.has_masks else 0):
+            step = envs.step(env.spaces.random_actions(envs.obs, rng))
             has_paid |= step.reward.any()
-            if len(envs.episodes.ended) == rivalry.EPISODES:
+            if len(envs.episodes.ended) == zero_sum.EPISODES:
                 break
         if not envs.episodes.ended:  # then what the first has earned counts
             envs.episodes.end(0, {})
@@ -161,7 +128,7 @@ def random_returns(env: HostEnv) -> np.ndarray | None:
 
 
 def with_backend(args: Args, atari: dict[str, Any]) -> Args:
-    """With the library that runs the env, and its id and options there."""
+    """Returns `args` with the library that runs the env, and with the env's id and options there."""
     env_id, kwargs = args.env_id, args.env_kwargs
     if ":" in env_id or args.env_backend == "gymnasium":
         require(
@@ -185,17 +152,13 @@ def with_backend(args: Args, atari: dict[str, Any]) -> Args:
     raise ids.unknown_env(env_id, [*known, *(gym.registry if args.env_backend == "auto" else ())])
 
 
-def settle(
+def build_host_env(
     args: HostEnvArgs, adapter: Any, spaces: Any, saved: Saved | None, spaces_with: Callable[..., Any]
 ) -> HostEnv:
-    """`spaces_with` gives the env's spaces under other options."""
-    spaces = as_saved(args, spaces, saved)
+    """Checks the spaces and the number of envs. `spaces_with` gives the spaces under other env options."""
+    spaces = spaces_for_run(args, spaces, saved)
     if args.eval_env_kwargs:
-        other = spaces_with(args.env_kwargs | args.eval_env_kwargs)
-        try:
-            other.as_trained(spaces)
-        except UsageError as error:
-            raise UsageError(f"--eval-env-kwargs changes the env's spaces: {error}") from None
+        evaluation_spaces(spaces_with(args.env_kwargs | args.eval_env_kwargs), spaces)
     in_python = args.env_backend != "envpool"
     is_small = in_python or ids.family(args.env_id) in ("classic_control", "toy_text")  # or about 1 MB
     if args.num_envs and not args.evaluate:
@@ -205,33 +168,34 @@ def settle(
     return HostEnv(adapter, args.env_id, args.env_kwargs, args.eval_env_kwargs, spaces, (), in_python, worker)
 
 
-def needs_two(args: HostEnvArgs) -> bool:
-    """Whether two envs will be open at once."""
+def needs_two_envs(args: HostEnvArgs) -> bool:
+    """Returns whether two envs will be open at once."""
     if args.evaluate:
         return min(args.eval_episodes, args.eval_envs or 1) > 1
     return args.eval_episodes > 0 or args.num_envs != 1
 
 
-def try_another(args: HostEnvArgs, env: HostEnv, offer: Offer) -> None:
+def check_second_env(args: HostEnvArgs, env: HostEnv, declared: RawSpaces) -> None:
+    """Opens another env and takes one random step, to refuse a broken env before training starts."""
     with contextlib.ExitStack() as stack:
         try:
             envs: Any = env.adapter(env.env_id, env.kwargs, env.spaces, [0], Episodes(1), stack)
         except Exception as error:
-            if isinstance(error, UsageError | FloatingPointError) or not needs_two(args):
+            if isinstance(error, UsageError | FloatingPointError) or not needs_two_envs(args):
                 raise
             raise UsageError(
                 f"a second {args.env_id} cannot be opened beside the first ({error}). If the simulator "
                 "allows only one, train with --num-envs 1 --eval-episodes 0."
             ) from None
-        has_mask = offer.mask_source or MASK in getattr(offer.observation, "spaces", ())
+        has_mask = declared.mask_source or MASK in getattr(declared.observation, "spaces", ())
         if has_mask and not env.spaces.mask:
             return  # as a step may be illegal
         is_single = isinstance(envs.batch, gym_envs.SingleEnvs)
         with envs.batch.checked(env.env_id) if is_single else contextlib.nullcontext():
             envs.step(env.spaces.random_actions(envs.obs, np.random.default_rng(0)))
         is_late = MASK in (envs.latest[0][1] or {}) and not has_mask
-        cure = "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
-        require(not is_late or args.action_mask is False, cure)
+        hint = "the info of step has an action mask, but not that of reset; add it, or use --no-action-mask."
+        require(not is_late or args.action_mask is False, hint)
 
 
 def require_rendering(args: HostEnvArgs, env: HostEnv) -> None:
@@ -244,8 +208,8 @@ def require_rendering(args: HostEnvArgs, env: HostEnv) -> None:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
     else:
-        problem = pool.problem_with(args.env_id, {"render_mode": "rgb_array"}).replace(
+        problem = pool.error_in_subprocess(args.env_id, {"render_mode": "rgb_array"}).replace(
             "it crashed", "it needs OpenGL"
         )
-    cure = 'Make render_mode="rgb_array" work, or leave out --capture-video.'
-    require(not problem, f"{args.env_id} cannot render here ({problem}). {cure}")
+    hint = 'Make render_mode="rgb_array" work, or leave out --capture-video.'
+    require(not problem, f"{args.env_id} cannot render here ({problem}). {hint}")

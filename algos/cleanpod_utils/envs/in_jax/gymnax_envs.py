@@ -1,4 +1,4 @@
-"""An env of gymnax as a plain one."""
+"""Adapts gymnax's envs to `PlainEnv`."""
 
 import importlib
 import sys
@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Array, Tree
-from ..errors import require
-from .jax_plain import Outcome, PlainEnv
+from ...arrays import Array, Tree
+from ...errors import require
+from .plain import Outcome, PlainEnv
 
 # These show the agent their clock, so the end of their time is the end of the task.
 FINITE_HORIZON = {"DiscountingChain", "BernoulliBandit", "GaussianBandit", "MetaMaze", "PointRobot"}
@@ -22,7 +22,7 @@ OLD_STEP = (
 
 
 def import_gymnax() -> Any:
-    """It would import seaborn, which takes a second, only to draw Pong. That waits until it is used."""
+    """Imports gymnax, but puts off its import of seaborn, which takes a second and only draws Pong."""
     later: Any = types.ModuleType("seaborn")
     later.color_palette = lambda *inputs: importlib.import_module("seaborn").color_palette(*inputs)
     is_put_off = sys.modules.setdefault("seaborn", later) is later
@@ -35,7 +35,7 @@ def import_gymnax() -> Any:
 
 class Gymnax(PlainEnv):
     def __init__(self, made: Any, fields: dict[str, Any], is_users: bool) -> None:
-        """`made` is an env, or one and its parameters, of which `fields` replace some."""
+        """Takes an env, or an env and its parameters, in which `fields` replace some."""
         from gymnax.environments import environment, spaces
 
         self.env, params = made if isinstance(made, tuple) else (made, made.default_params)
@@ -44,8 +44,8 @@ class Gymnax(PlainEnv):
         self.action_space = spaces.gymnax_space_to_gym_space(self.env.action_space(self.params))
         # We skip the stock `step`, as it draws a reset every time. A wrapper's has to run.
         self.resets_itself = getattr(type(self.env), "step", None) is not environment.Environment.step
-        self.is_stock = not is_users and type(self.env).__module__.startswith("gymnax.environments.")
-        self.limit = None if self.is_stock else getattr(self.params, "max_steps_in_episode", None)
+        self.is_builtin = not is_users and type(self.env).__module__.startswith("gymnax.environments.")
+        self.limit = None if self.is_builtin else getattr(self.params, "max_steps_in_episode", None)
         self.may_lack_a_limit = self.limit == 1 and "max_steps_in_episode" not in fields
         bare = self.env
         while hasattr(bare, "_env"):  # a wrapper's
@@ -77,9 +77,9 @@ class Gymnax(PlainEnv):
         return Outcome(*outcome)
 
     def step(self, key: Array, state: Tree, action: Tree) -> Outcome:
-        """Envs from before gymnax 1.0 terminate at their time limit. Such an end goes away under a later one.
+        """Steps the env. A termination that a longer time limit would remove is a truncation.
 
-        XLA does the work that the two steps have in common only once.
+        To tell, it steps a user's env again under a longer limit. XLA computes the shared work only once.
         """
         outcome = self.step_under(key, state, action, self.params)
         if self.shows_clock:
@@ -93,7 +93,7 @@ class Gymnax(PlainEnv):
         at_limit = jnp.logical_xor(outcome.terminated, terminated)
         return outcome._replace(terminated=terminated, truncated=jnp.logical_or(outcome.truncated, at_limit))
 
-    def try_a_step(self) -> None:
+    def check(self) -> None:
         def first_step(key: Array) -> Outcome:
             return self.step(key, self.reset(key)[1], self.env.action_space(self.params).sample(key))
 
@@ -118,7 +118,7 @@ class Gymnax(PlainEnv):
             )
 
     def picture(self, state: Tree) -> np.ndarray | None:
-        """The env's own, or Gymnasium's for classic control."""
+        """Returns the env's own picture, or Gymnasium's for classic control."""
         from gymnax.visualize import vis_gym
         from matplotlib import pyplot
         from matplotlib.backends.backend_agg import FigureCanvasAgg

@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..arrays import with_rows
-from ..errors import UsageError, require
-from . import ids, wrappers
-from .actions import by_row
-from .host import Episodes, as_number
-from .jax_plain import takes_a_key
-from .spaces import MASK, Obs, Offer, Spaces, Step
+from ...arrays import with_rows
+from ...errors import UsageError, require
+from .. import ids
+from ..in_jax.plain import takes_a_key
+from ..spaces.actions import by_row
+from ..spaces.single import MASK, Obs, RawSpaces, Spaces, Step
+from . import wrappers
+from .base import Episodes, as_number
 
 OLD_API = (
     "It must follow Gymnasium's API, not Gym's: reset(seed=, options=) gives (obs, info), and step gives "
@@ -26,32 +27,34 @@ RECORDERS = ("return_queue", "get_episode_rewards")  # attributes of wrappers th
 
 def make_env(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack) -> gym.Env[Any, Any]:
     env = ids.make_env(env_id, kwargs)
-    cure = "take num_envs, if it gives a VectorEnv" if hasattr(env, "num_envs") else "give one"
+    hint = "take num_envs, if it gives a VectorEnv" if hasattr(env, "num_envs") else "give one"
     require(
         isinstance(env, gym.Env) or not takes_a_key(env),
         f"{env_id} is written in JAX; train it with anakin_ppo.py or anakin_pqn.py.",
     )
     require(
-        isinstance(env, gym.Env), f"{env_id} gave {type(env).__name__}, not a gymnasium.Env; it must {cure}."
+        isinstance(env, gym.Env), f"{env_id} gave {type(env).__name__}, not a gymnasium.Env; it must {hint}."
     )
     ids.own(env_id, env, stack)
     return env
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
+def raw_spaces_of(
+    env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, strip_normalisers: bool
+) -> RawSpaces:
     with ids.making(env_id):
         env = make_env(env_id, kwargs, stack)
     try:
         inspect.signature(env.unwrapped.reset).bind(seed=0)
     except TypeError:
         raise UsageError(f"the reset of {env_id} takes no 'seed'. {OLD_API}") from None
-    normalisers = wrappers.normalisers_of(env) if take_over else ()
-    env = wrappers.without_normalisers(env) if take_over else env
+    normalisers = wrappers.normalisers_of(env) if strip_normalisers else ()
+    env = wrappers.without_normalisers(env) if strip_normalisers else env
     _, info = env.reset(seed=0)
-    offer = Offer(env.observation_space, env.action_space, normalisers=normalisers)
+    declared = RawSpaces(env.observation_space, env.action_space, normalisers=normalisers)
     if env.has_wrapper_attr("action_masks"):
-        return offer._replace(mask_source="action_masks()", mask=action_masks(env))
-    return offer._replace(mask_source="info", mask=info[MASK]) if MASK in (info or {}) else offer
+        return declared._replace(mask_source="action_masks()", mask=action_masks(env))
+    return declared._replace(mask_source="info", mask=info[MASK]) if MASK in (info or {}) else declared
 
 
 def action_masks(env: gym.Env[Any, Any]) -> Any:
@@ -59,13 +62,13 @@ def action_masks(env: gym.Env[Any, Any]) -> Any:
 
 
 def final_mask(spaces: Spaces, mask: Any) -> np.ndarray:
-    """Of an observation that ends its episode, where an env may give no mask, or one that allows nothing."""
+    """Returns the mask of an episode's last observation. If it is missing or empty, all actions are legal."""
     flags = spaces.all_legal if mask is None else spaces.flags(mask)
     return flags if flags.any(-1).all() else spaces.all_legal
 
 
 def lost_a_life(before: Any, final: dict[str, Any], after: Any, is_recorded: bool) -> bool:
-    """Whether a game goes on after a termination, as it does under an EpisodicLife wrapper.
+    """Returns whether a game goes on after a termination, as it does under an EpisodicLife wrapper.
 
     The arguments are the `info` of the step before, of the step that terminated, and of the reset.
     """
@@ -84,14 +87,18 @@ def end_episode(episodes: Episodes, env: int, info: dict[str, Any]) -> None:
 
 
 class SingleEnvs:
-    """Some of Gymnasium's envs, stepped one after another. `vector.VectorEnvs` has the same methods."""
+    """Steps some of Gymnasium's envs one after another. `vector.VectorEnvs` has the same methods."""
 
     def __init__(
-        self, env_id: str, kwargs: dict[str, Any], count: int, stack: contextlib.ExitStack, take_over: bool
+        self,
+        env_id: str,
+        kwargs: dict[str, Any],
+        count: int,
+        stack: contextlib.ExitStack,
+        strip_normalisers: bool,
     ) -> None:
-        """If we `take_over` their work, normalising wrappers are taken off."""
         self.envs = [make_env(env_id, kwargs, stack) for _ in range(count)]
-        if take_over:
+        if strip_normalisers:
             self.envs = [wrappers.without_normalisers(env) for env in self.envs]
         self.metadata = self.envs[0].metadata
         self.render = self.envs[0].render
@@ -104,7 +111,7 @@ class SingleEnvs:
         return [self.envs[row].reset() for row in rows]
 
     def step(self, actions: Any, playing: np.ndarray) -> tuple[dict[int, Any], None]:
-        """Returns the five values of each env that is `playing`, and no other rewards for the score."""
+        """Returns {row: what env.step gave} for the `playing` envs, and None: no separate score rewards."""
         actions = by_row(actions, len(self.envs))
         return {row: env.step(actions[row]) for row, env in enumerate(self.envs) if playing[row]}, None
 
@@ -200,7 +207,7 @@ class GymEnvs:
             and "lives" not in (ended[0] or {}) | self.latest[0][1]
         ):
             end_episode(self.episodes, 0, self.latest[0][1])
-            return  # a reset would use up the episode that the evaluation plays next
+            return  # evaluation resets it next; a second reset would skip an episode of a data set
         for row, first in zip(rows, self.batch.restart(rows)):
             _, final = self.latest[row]
             self.latest[row] = first

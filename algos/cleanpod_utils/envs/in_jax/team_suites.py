@@ -1,4 +1,4 @@
-"""The libraries of teams that are written in JAX, each as a plain env: JaxMARL, and Jumanji's and Pgx's."""
+"""Adapts the multi-agent envs of JaxMARL, Jumanji and Pgx to `PlainEnv`."""
 
 import contextlib
 import sys
@@ -9,18 +9,18 @@ import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Array, Tree
-from ..errors import require
-from .jax_plain import Outcome, PlainEnv
-from .jax_suites import Jumanji, Pgx, as_dicts, make_pgx, package, space_of, task_of
-from .spaces import MASK
+from ...arrays import Array, Tree
+from ...errors import require
+from ..spaces.single import MASK
+from .plain import Outcome, PlainEnv
+from .suites import Jumanji, Pgx, as_dicts, make_pgx, package, space_of, task_of
 
 SMAX = {"see_enemy_actions": True, "walls_cause_death": True, "attack_mode": "closest"}  # as its baseline has
 ONLY_TIME_LIMITS = {"SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame"}  # JaxMARL's classes
 ONLY_TERMINATIONS = {"HanabiEnv", "SwitchRiddle"}
 
 
-def families_of(env: Any) -> set[str]:
+def jaxmarl_classes(env: Any) -> set[str]:
     """Returns the names of JaxMARL's classes that an env is an instance of."""
     return {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("jaxmarl.")}
 
@@ -34,9 +34,9 @@ def from_jaxmarl(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
     if name.startswith("smax_"):
         kwargs = SMAX | {"scenario": maps[name.removeprefix("smax_")]} | kwargs
         name = "HeuristicEnemySMAX"
-    cure = "an id such as jaxmarl/smax_2s3z has a scripted one"
+    hint = "an id such as jaxmarl/smax_2s3z has a scripted one"
     require(
-        "SMAX" not in name or name == "HeuristicEnemySMAX", f"{env_id} needs a policy for the enemy; {cure}."
+        "SMAX" not in name or name == "HeuristicEnemySMAX", f"{env_id} needs a policy for the enemy; {hint}."
     )
     if name == "overcooked" and isinstance(kwargs.get("layout"), str):
         layouts = jaxmarl.environments.overcooked.overcooked_layouts
@@ -45,16 +45,16 @@ def from_jaxmarl(env_id: str, kwargs: dict[str, Any]) -> PlainEnv:
     return JaxMarl(
         env_id,
         jaxmarl.make(name, **kwargs),
-        is_stock=True,
+        is_builtin=True,
         shares_rewards=kwargs.get("shared_rewards", False),
     )
 
 
 class JaxMarl(PlainEnv):
-    """Its `step` would lose the final observation, and its one `done` stands for both kinds of end."""
+    """Adapts JaxMARL, whose `step` loses the final observation and has one `done` for both kinds of end."""
 
-    def __init__(self, env_id: str, env: Any, is_stock: bool, shares_rewards: bool = False) -> None:
-        families = families_of(env)
+    def __init__(self, env_id: str, env: Any, is_builtin: bool, shares_rewards: bool = False) -> None:
+        families = jaxmarl_classes(env)
         self.is_smax = "EnemySMAX" in families
         self.only_time_limits = bool(families & ONLY_TIME_LIMITS)
         require(
@@ -63,12 +63,12 @@ class JaxMarl(PlainEnv):
             "MPE, SMAX, Overcooked, Hanabi, coin_game and switch_riddle; wrap it as docs/envs.md shows.",
         )
         self.env = env
-        self.is_stock = is_stock
+        self.is_builtin = is_builtin
         self.agents = list(env.agents)
         self.has_one_reward = not families & {"SimpleMPE", "CoinGame"} or shares_rewards
         self.observation_space = space_of(self.first_raw())  # some declare other shapes
         self.action_space = gym.spaces.Tuple(self.space_for(env.action_space(x)) for x in self.agents)
-        self.steps_per_reset = 1 if families & ONLY_TERMINATIONS else 16  # whose episodes can be short
+        self.steps_per_reset = 1 if families & ONLY_TERMINATIONS else 16  # 1, as those can end early
         if "SimpleMPE" in families:
             self.time_limit = env.max_steps + 1
         if "SimpleFacmacMPE" in families:
@@ -107,7 +107,7 @@ class JaxMarl(PlainEnv):
 
 
 class JumanjiTeam(Jumanji):
-    """An agent sees its own row of what has one for each, and all the rest."""
+    """Adapts Jumanji's teams. An agent sees its own row of the per-agent arrays, and all the others whole."""
 
     steps_per_reset = 16
 
@@ -132,12 +132,12 @@ class JumanjiTeam(Jumanji):
 
     def step(self, key: Array, state: Tree, action: Tree) -> Outcome:
         outcome, timestep = self.advance(state, jnp.stack(action))
-        has_left = (timestep.discount == 0) & ~outcome.truncated  # as one that has connected does
+        has_left = (timestep.discount == 0) & ~outcome.truncated  # as in Connector, at its target
         return outcome._replace(reward=timestep.reward, terminated=outcome.terminated | has_left)
 
 
 class PgxGame(PlainEnv):
-    """Pgx draws who begins. Here player_0 always does, so that an agent is a seat. A step is one move."""
+    """Adapts Pgx's games for several players. A step is one move, and player_0 always moves first."""
 
     turn_based = True
 

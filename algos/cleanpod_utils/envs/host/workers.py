@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..machine.rngs import seeded_global_rngs
-from .host import Episodes, HostEnv
-from .spaces import Step
+from ...machine.rngs import seeded_global_rngs
+from ..spaces.single import Step
+from .base import Episodes, HostEnv
 
 # Not `multiprocessing`, which would run the caller's main file again. What an env prints goes to stderr.
 SERVE = """import importlib, os, sys
@@ -25,7 +25,7 @@ importlib.import_module(sys.argv[1]).serve(replies, int(sys.argv[2]))"""
 
 
 class WorkerEnvs:
-    """Python envs hold the GIL, so threads would share one core."""
+    """Steps envs in a worker process. Python envs hold the GIL, so threads would share one core."""
 
     fps = 30.0
 
@@ -65,7 +65,7 @@ class WorkerEnvs:
 
 
 def serve(replies: int, parent: int) -> None:
-    """A worker process's whole life."""
+    """Runs a worker process: it opens the envs, and steps them until its input ends."""
 
     def follow_parent() -> None:  # even after `kill -9`, and even if an env hangs
         while os.getppid() == parent or sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""envpool's envs."""
+"""Steps envpool's envs."""
 
 import contextlib
 import subprocess
@@ -11,12 +11,12 @@ import gymnasium as gym
 import jax
 import numpy as np
 
-from ..arrays import with_rows
-from ..errors import UsageError, require
-from ..files import to_json
-from . import ids
-from .host import Episodes
-from .spaces import Offer, Spaces, Step
+from ...arrays import with_rows
+from ...errors import UsageError, require
+from ...files import to_json
+from .. import ids
+from ..spaces.single import RawSpaces, Spaces, Step
+from .base import Episodes
 
 # In a process of its own, since envpool crashes on some options, and exits where it finds no OpenGL.
 TRY_POOL = """import envpool, json, sys
@@ -36,10 +36,12 @@ def make_pool(env_id: str, kwargs: dict[str, Any], seeds: Sequence[int]) -> Any:
     return ids.import_envpool().make(env_id, "gymnasium", num_envs=len(seeds), seed=list(seeds), **kwargs)
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
+def raw_spaces_of(
+    env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, strip_normalisers: bool
+) -> RawSpaces:
     with ids.making(env_id):
         pool = make_pool(env_id, kwargs, [0])
-    return Offer(pool.observation_space, pool.action_space)
+    return RawSpaces(pool.observation_space, pool.action_space)
 
 
 class PoolEnvs:
@@ -65,7 +67,7 @@ class PoolEnvs:
         self.obs = spaces.observe(self.pool.reset()[0], batch=len(seeds))
 
     def exchange(self, actions: np.ndarray, envs: np.ndarray) -> tuple[Any, dict[str, np.ndarray]]:
-        """`pool.step` without its Python layer, which takes longer than a small env does."""
+        """Does `pool.step` without its Python layer, which takes longer than a small env does."""
         self.pool._send([envs, envs, np.ascontiguousarray(actions, self.action_dtype)])
         arrays = self.pool._recv()
         named = dict(zip(self.keys, arrays))
@@ -92,7 +94,7 @@ class PoolEnvs:
         return Step(self.obs, final_obs, named["reward"], terminated, truncated)
 
     def exchange_some(self, actions: np.ndarray, envs: np.ndarray) -> Any:
-        """Steps only these. Each of the others repeats a row of theirs, and does not end."""
+        """Steps only `envs`, but returns a full batch: the other rows are filler, with `done` False."""
         rows = np.minimum(np.searchsorted(envs, self.ids), len(envs) - 1)
         raw, named = jax.tree.map(lambda x: x[rows], self.exchange(actions[envs], envs))
         named["done"] &= self.episodes.playing
@@ -115,12 +117,12 @@ def require_options(env_id: str, given: dict[str, Any]) -> None:
         require(fits, f"--env-kwargs: {key} is {value!r}; give a value like {options[key]!r}.")
     require(given.get("noop_max", 1) >= 1, "envpool crashes on a noop_max under 1; give 1, for none.")
     odd = [key for key, x in given.items() if type(x) is int and x <= 0 < options[key]]
-    if (odd or given.get("from_pixels")) and (problem := problem_with(env_id, given)):
-        cure = "from_pixels needs OpenGL (EGL or OSMesa)" if given.get("from_pixels") else f"raise {odd[0]}"
-        raise UsageError(f"envpool cannot run {env_id} with these --env-kwargs ({problem}); {cure}.")
+    if (odd or given.get("from_pixels")) and (problem := error_in_subprocess(env_id, given)):
+        hint = "from_pixels needs OpenGL (EGL or OSMesa)" if given.get("from_pixels") else f"raise {odd[0]}"
+        raise UsageError(f"envpool cannot run {env_id} with these --env-kwargs ({problem}); {hint}.")
 
 
-def problem_with(env_id: str, kwargs: dict[str, Any]) -> str:
+def error_in_subprocess(env_id: str, kwargs: dict[str, Any]) -> str:
     command = [sys.executable, "-P", "-c", TRY_POOL, env_id, to_json(kwargs).decode()]
     tried = subprocess.run(command, capture_output=True, text=True)
     return (tried.stderr.strip() or "it crashed").splitlines()[-1] if tried.returncode else ""

@@ -11,22 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Array, Tree
-from ..errors import UsageError, require
-from ..flags.declared import Args, BaseArgs, OpponentArgs
-from ..flags.saving import is_plain
-from ..machine.calls import quick_jit
-from ..machine.rngs import seeded_global_rngs
-from . import ids, rivalry
-from .find import Saved, as_saved, is_new_env
-from .jax_envs import JaxEnv
-from .jax_gymnax import Gymnax, import_gymnax
-from .jax_plain import PlainEnv, UsersEnv, takes_a_key
-from .jax_suites import SUITES
-from .jax_team_suites import TEAM_SUITES, JaxMarl, families_of
-from .jax_teams import JaxTeam, TeamOfOne, is_team
-from .spaces import MASK, Offer, Spaces
-from .team_spaces import TeamSpaces
+from ...arrays import Array, Tree
+from ...errors import UsageError, require
+from ...flags.declared import Args, BaseArgs, OpponentArgs
+from ...flags.saving import is_plain
+from ...machine.calls import quick_jit
+from ...machine.rngs import seeded_global_rngs
+from .. import ids, zero_sum
+from ..spaces.matching import Saved, evaluation_spaces, is_new_env, spaces_for_run
+from ..spaces.single import MASK, RawSpaces, Spaces
+from ..spaces.team import TeamSpaces
+from .base import JaxEnv
+from .gymnax_envs import Gymnax, import_gymnax
+from .plain import PlainEnv, UsersEnv, takes_a_key
+from .suites import SUITES
+from .team_suites import TEAM_SUITES, JaxMarl, jaxmarl_classes
+from .teams import JaxTeam, TeamOfOne, is_team
 
 Env = TypeVar("Env", bound=JaxEnv)
 Team = TypeVar("Team", bound=OpponentArgs)
@@ -47,7 +47,9 @@ def make_plain(args: BaseArgs, kwargs: dict[str, Any], suites: Mapping[str, Any]
             return (
                 suites[prefix](env_id, kwargs) if prefix in suites else own_or_gymnax(env_id, kwargs, suites)
             )
-    except (TypeError, KeyError, NotImplementedError, AssertionError) as error:
+    except UsageError:
+        raise
+    except (TypeError, ValueError, KeyError, NotImplementedError, AssertionError) as error:
         raise UsageError(f"cannot make {env_id}: {error}. Check --env-kwargs.") from None
 
 
@@ -75,25 +77,21 @@ def own_or_gymnax(env_id: str, kwargs: dict[str, Any], suites: Mapping[str, Any]
     env = made[0] if isinstance(made, tuple) else made
     if hasattr(env, "step_env") and hasattr(env, "default_params"):
         return Gymnax(made, {key: kwargs[key] for key in kwargs.keys() - own}, is_users=bool(module))
-    if "MultiAgentEnv" in families_of(env):
+    if "MultiAgentEnv" in jaxmarl_classes(env):
         require("jaxmarl" in suites, f"{env_id} is a team; train it with anakin_ippo.py.")
-        return JaxMarl(env_id, made if len(own) == len(kwargs) else make(**kwargs), is_stock=False)
+        return JaxMarl(env_id, made if len(own) == len(kwargs) else make(**kwargs), is_builtin=False)
     is_of_the_host = isinstance(env, gym.Env | gym.vector.VectorEnv) or hasattr(env, "possible_agents")
     require(takes_a_key(env) or not is_of_the_host, on_host)
-    require(
-        hasattr(env, "step") or hasattr(env, "reset"),
-        f"{env_id} gave {type(env).__name__}, not an env. {SUPPORTED}",
-    )
     return UsersEnv(made if len(own) == len(kwargs) else make(**kwargs))
 
 
-def recipe_of(env_id: str, kwargs: dict[str, Any], plain: PlainEnv) -> object:
-    """Equal for two envs that surely are. An object, or what a user's code reads, may since have changed."""
-    return (env_id, repr(kwargs)) if plain.is_stock and is_plain(kwargs) else object()
+def cache_key(env_id: str, kwargs: dict[str, Any], plain: PlainEnv) -> object:
+    """Returns a key that is equal for two envs only if they are sure to compile to the same program."""
+    return (env_id, repr(kwargs)) if plain.is_builtin and is_plain(kwargs) else object()
 
 
 def first_masks(plain: PlainEnv, masks_of: Callable[[Tree, Tree], Tree]) -> Tree:
-    """Of the first observation and state. Compiled code cannot refuse a value, so these stand for all."""
+    """Returns the first action masks for checking, as compiled code cannot refuse a later one's values."""
 
     def masks(key: Array) -> Tree:
         return masks_of(*plain.reset(key))
@@ -107,19 +105,19 @@ def first_masks(plain: PlainEnv, masks_of: Callable[[Tree, Tree], Tree]) -> Tree
 def read_spaces(
     args: BaseArgs, plain: PlainEnv, factored: bool, strict: bool, agent: int | None = None
 ) -> Spaces:
-    """Of the env, or of one agent of a team."""
+    """Returns the spaces of the env, or of one agent of a team."""
 
     def own(x: Any) -> Any:
         return x if agent is None else x[agent]
 
-    offer = Offer(own(plain.observation_space), own(plain.action_space))
+    declared = RawSpaces(own(plain.observation_space), own(plain.action_space))
     mask = None
-    if MASK in getattr(offer.observation, "spaces", ()):
+    if MASK in getattr(declared.observation, "spaces", ()):
         mask = first_masks(plain, lambda raw, _: own(raw)[MASK])
     elif masks := plain.action_masks:
         mask = first_masks(plain, lambda _, state: own(masks(state)))
-        offer = offer._replace(mask_source="action_masks()", mask=mask)
-    spaces = Spaces.of(offer, args.obs_layout, 1, args.action_mask is not False, factored, strict)
+        declared = declared._replace(mask_source="action_masks()", mask=mask)
+    spaces = Spaces.of(declared, args.obs_layout, 1, args.action_mask is not False, factored, strict)
     if spaces.mask:
         spaces.flags(mask)
     for part in spaces.parts:
@@ -128,23 +126,25 @@ def read_spaces(
     return spaces
 
 
-def settle(
+def build_jax_env(
     args: Args,
     saved: Saved | None,
     suites: Mapping[str, Any],
     read: Callable[[PlainEnv, bool], tuple[PlainEnv, Any]],
     kind: type[Env],
 ) -> Env:
-    """`read` gives the env to step and its spaces, strictly or not. A saved network's spaces win."""
+    """Makes and checks the env. `read(plain, strict)` returns the env to step and its spaces."""
     plain = make_plain(args, args.env_kwargs, suites)
     if is_new_env(args, saved):
-        plain.try_a_step()
+        plain.check()
     plain, spaces = read(plain, not saved)
-    env = kind(plain, as_saved(args, spaces, saved), recipe_of(args.env_id, args.env_kwargs, plain))
+    env = kind(plain, spaces_for_run(args, spaces, saved), cache_key(args.env_id, args.env_kwargs, plain))
     if args.eval_env_kwargs:
         kwargs = args.env_kwargs | args.eval_env_kwargs
         plain, spaces = read(make_plain(args, kwargs, suites), False)
-        env.for_evaluation = kind(plain, spaces.as_trained(env.spaces), recipe_of(args.env_id, kwargs, plain))
+        env.for_evaluation = kind(
+            plain, evaluation_spaces(spaces, env.spaces), cache_key(args.env_id, kwargs, plain)
+        )
     if args.capture_video:
         try:
             obs, state = env.reset(jax.random.PRNGKey(0))
@@ -157,22 +157,24 @@ def settle(
 
 
 def with_mask(args: Args, is_masked: bool) -> Args:
-    cure = "--action-mask needs action_masks(state), or action_mask in the observation; leave it out."
-    require(is_masked or not args.action_mask, cure)
+    hint = "--action-mask needs action_masks(state), or action_mask in the observation; leave it out."
+    require(is_masked or not args.action_mask, hint)
     return dataclasses.replace(args, action_mask=is_masked)
 
 
 def find_jax_env(args: Args, saved: Saved | None, factored: bool = True) -> tuple[Args, JaxEnv]:
-    """The env, and a copy of `args` with what was found of it.
+    """Returns a copy of `args` with what was found out about the env, and the env.
 
     An action of several choices is one choice among their combinations, unless `factored`.
     """
-    env = settle(args, saved, SUITES, lambda x, strict: (x, read_spaces(args, x, factored, strict)), JaxEnv)
+    env = build_jax_env(
+        args, saved, SUITES, lambda x, strict: (x, read_spaces(args, x, factored, strict)), JaxEnv
+    )
     return with_mask(args, bool(env.spaces.mask)), env
 
 
 def find_jax_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, JaxTeam]:
-    """As `find_jax_env`, for one agent or several. A `centralized` critic is shown more."""
+    """Does what `find_jax_env` does, for any number of agents. A `centralized` critic gets more inputs."""
 
     def read(plain: Any, strict: bool) -> tuple[PlainEnv, TeamSpaces]:
         plain = plain if is_team(plain) else TeamOfOne(plain)
@@ -198,14 +200,14 @@ def find_jax_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[T
             turn_based=plain.turn_based,
         )
 
-    env = settle(args, saved, SUITES | TEAM_SUITES, read, JaxTeam)
-    cure = "an illegal move ends a game of Pgx; leave out --no-action-mask."
-    require(env.spaces.masked or not env.spaces.turn_based, cure)
+    env = build_jax_env(args, saved, SUITES | TEAM_SUITES, read, JaxTeam)
+    hint = "an illegal move ends a game of Pgx; leave out --no-action-mask."
+    require(env.spaces.masked or not env.spaces.turn_based, hint)
     if env.plain.scripted:
         args = dataclasses.replace(args, opponents=tuple(sorted({*args.opponents, *env.plain.scripted})))
 
     def random_play() -> np.ndarray | None:  # Pgx's games, the only turn-based ones, are all zero-sum
         return None if env.spaces.turn_based else np.asarray(quick_jit(env.random_returns)())
 
-    args = rivalry.with_rivalry(args, env.spaces, random_play)
+    args = zero_sum.with_zero_sum(args, env.spaces, random_play)
     return with_mask(args, env.spaces.masked), env

@@ -1,4 +1,4 @@
-"""Between a team's observations and actions and those of a network that has a row for each agent."""
+"""Converts between a team's observations and actions and those of a network with a row for each agent."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from ..arrays import Array, with_rows
-from ..errors import require
+from ...arrays import Array, with_rows
+from ...errors import require
 from . import actions
 from .actions import by_row
-from .spaces import MASK, Obs, Spaces
+from .single import MASK, Obs, Spaces
 
 
 class View(NamedTuple):
-    """One env at one moment. The dicts are by agent."""
+    """Holds what one env shows at one moment. The dicts are by agent."""
 
     obs: dict[Any, Any]
     infos: dict[Any, Any]
@@ -23,19 +23,19 @@ class View(NamedTuple):
     state: Array  # for a centralised critic, or None
 
 
-def widened(rows: Array, width: int, xp: Any) -> Array:
-    """With zeros after each row. The converter to ONNX fails on `pad`, and on an empty array."""
+def padded(rows: Array, width: int, xp: Any) -> Array:
+    """Pads each row with zeros. The converter to ONNX fails on `pad`, and on an empty array."""
     padding = np.zeros((len(rows), width - rows.shape[1]), rows.dtype)
     return xp.hstack([rows, padding]) if padding.size else rows
 
 
 def split_info(info: dict[str, Any], agents: Sequence[int]) -> dict[int, dict[str, Any]]:
-    """Gymnasium's one `info` as one per agent."""
+    """Splits Gymnasium's one `info` into one per agent."""
     return with_masks(dict.fromkeys(agents, info), info.get(MASK), agents)
 
 
 def with_masks(infos: dict[Any, Any], masks: Any, agents: Any) -> dict[Any, Any]:
-    """`masks` is None, or what `action_masks()` gives: one for each agent."""
+    """Adds each agent's mask, as `action_masks()` gives them, to its info. `masks` may be None."""
     if masks is None:
         return infos
     return infos | {agent: infos.get(agent, {}) | {MASK: masks[agent]} for agent in agents}
@@ -43,24 +43,26 @@ def with_masks(infos: dict[Any, Any], masks: Any, agents: Any) -> dict[Any, Any]
 
 @dataclasses.dataclass
 class TeamSpaces:
-    """Plain data, so that a run can save it. Its `Obs` has the agents as a second axis, [B, N, ...]:
+    """Encodes a team's observations for a network, and decodes the network's actions for the env.
+
+    The fields are plain data, saved in checkpoints. `Obs` is [B, N, ...], and each row joins the parts below:
 
     vector  the agent's own, padded to the widest | its one-hot id | what only the critic sees
     image   the agent's own channels | what only the critic sees
-    mask    the actions that it may take, or the numbers that its action has. None at all, if it is absent
+    mask    its legal actions, or if continuous the dimensions that it uses. All False if it is absent
     """
 
     agents: list[Any]
     members: list[dict[str, Any]]  # each agent's `Spaces`
     state_size: int  # of the env's state(), if the critic sees that
-    sees_all: bool  # or else, whether it sees every agent's observation
+    sees_all: bool  # whether the critic sees every agent's observation instead of a state()
     masked: bool = True  # whether the env's action masks are obeyed
     has_masks: bool | None = None  # whether its first step had any; a run of format 1 does not tell
-    cooperative: bool = False  # whether the env is known to be, though it rewards each agent by itself
+    cooperative: bool = False  # whether the game is known to be cooperative, even with per-agent rewards
     turn_based: bool = False  # an agent that waits has one legal action, which does nothing
 
     def __post_init__(self) -> None:
-        self.is_solo = len(self.agents) == 1  # whose saved policy takes and gives what the env itself does
+        self.is_solo = len(self.agents) == 1  # then a saved policy takes and gives bare values, not tuples
         self.each = [Spaces(**member) for member in self.members]
         first = self.each[0]
         self.discrete = first.discrete
@@ -79,7 +81,7 @@ class TeamSpaces:
     def of(
         cls, agents: list[Any], each: list[Spaces], centralized: bool, state_size: int, **known: bool
     ) -> Self:
-        """A `centralized` critic sees the env's state, or if that has no size, all observations."""
+        """Joins the agents' spaces. A `centralized` critic sees the env's state, or else all observations."""
         require(
             len({(own.discrete, own.sizes) for own in each}) == 1,
             f"the agents' action spaces differ ({', '.join(actions.summary(own.action) for own in each)}); "
@@ -87,10 +89,10 @@ class TeamSpaces:
         )
         if any(own.pixels for own in each):
             shapes = {None if own.blank_obs.vector is not None else own.blank_obs.image.shape for own in each}
-            cure = "resize or filter them with a wrapper, or use --obs-layout vector"
+            hint = "resize or filter them with a wrapper, or use --obs-layout vector"
             require(
                 len(shapes) == 1 and None not in shapes,
-                f"if one agent sees an image, all must see only images of one shape; {cure}.",
+                f"if one agent sees an image, all must see only images of one shape; {hint}.",
             )
             state_size = 0
         members = [dataclasses.asdict(own) for own in each]
@@ -99,39 +101,14 @@ class TeamSpaces:
     def __hash__(self) -> int:  # so that `jit` can take it as a constant
         return hash(repr(self))
 
-    def as_trained(self, saved: "TeamSpaces") -> "TeamSpaces":
-        """The spaces with which a saved network reads this env, unless that differs in more than order."""
-        cure = "give an env with the spaces that the run was trained on"
-        require(
-            set(self.agents) == set(saved.agents),
-            f"the agents are {self.agents}, but were {saved.agents}; {cure}.",
-        )
-        require(
-            (self.state_size, self.sees_all) == (saved.state_size, saved.sees_all),
-            f"the critic would see another state than before; leave out --centralized-critic, or {cure}.",
-        )
-        own = dict(zip(self.agents, self.each))
-        members = [
-            dataclasses.asdict(own[agent].as_trained(old)) for agent, old in zip(saved.agents, saved.each)
-        ]
-        return dataclasses.replace(self, agents=saved.agents, members=members)
-
-    def summary(self) -> str:
-        kinds: dict[str, list[str]] = {}
-        for agent, own in zip(self.agents, self.each):
-            kinds.setdefault(own.summary(), []).append(str(agent))
-        if self.is_solo:
-            return self.each[0].summary()
-        return "; ".join(f"for {', '.join(agents)}, {summary}" for summary, agents in kinds.items())
-
     def join(self, members: list[Obs], state: Array = None, xp: Any = np) -> Obs:
-        """The team's observations from each agent's. `state` is [B, state_size]; by default zeros."""
+        """Joins each agent's observations into the team's. `state` is [B, state_size], by default zeros."""
         count, agents = len(members[0].mask), len(members)
 
         def for_all(x: Array) -> Array:
             return xp.broadcast_to(x[:, None], (count, agents, *x.shape[1:]))
 
-        masks = [widened(own.mask.reshape(count, -1), self.num_actions, xp) for own in members]
+        masks = [padded(own.mask.reshape(count, -1), self.num_actions, xp) for own in members]
         mask = xp.stack(masks, axis=1).reshape(count, agents, *self.mask_shape)
         ids = np.tile(np.eye(agents, dtype=np.float32), (count, 1, 1))
         if self.pixels:
@@ -139,7 +116,7 @@ class TeamSpaces:
             if self.sees_all:
                 image = xp.concatenate([image, for_all(image.reshape(count, -1, *image.shape[3:]))], axis=2)
             return Obs(ids, image, mask)
-        columns = [xp.stack([widened(own.vector, self.width, xp) for own in members], axis=1), ids]
+        columns = [xp.stack([padded(own.vector, self.width, xp) for own in members], axis=1), ids]
         if self.sees_all:
             columns.append(for_all(columns[0].reshape(count, -1)))
         elif self.state_size:
@@ -149,13 +126,13 @@ class TeamSpaces:
         return Obs(xp.concatenate(columns, axis=2), None, mask)
 
     def member(self, team: Obs, n: int) -> Obs:
-        """One agent's own part of what `join` gave."""
+        """Returns one agent's own part of what `join` gave."""
         if self.pixels:
             return Obs(None, team.image[:, n, : self.own_channels], team.mask[:, n])
         return Obs(team.vector[:, n, : self.each[n].blank_obs.vector.size], None, team.mask[:, n])
 
     def follow(self, before: Obs, obs: Obs, xp: Any = np) -> Obs:
-        """`obs` in the middle of an episode: with the earlier frames from the observation `before`."""
+        """Stacks each agent's frames: drops the oldest of `before`, and appends the newest of `obs`."""
         before = before._replace(mask=obs.mask)
         members = [
             own.follow(self.member(before, n), self.member(obs, n), xp) for n, own in enumerate(self.each)
@@ -163,12 +140,12 @@ class TeamSpaces:
         return self.join(members, obs.vector[:, 0, self.own_size :], xp)
 
     def mask_of(self, raw: Any, info: dict[str, Any]) -> Any:
-        """An agent's action mask as the env gave it, if there is one to obey."""
+        """Returns an agent's action mask as the env gave it, if there is one to obey."""
         source = raw if isinstance(raw, dict) and MASK in raw else info
         return source.get(MASK) if self.masked and self.discrete else None
 
     def observe_each(self, views: Sequence[View], over: np.ndarray | None = None) -> Obs:
-        """Of a view from each env. `over` [B, N] marks the observations that follow a termination."""
+        """Encodes a view from each env. `over` [B, N] marks the observations that follow a termination."""
         members = [self.observe_agent(n, views, over) for n in range(len(self.agents))]
         return self.join(members, np.array([view.state for view in views]) if self.state_size else None)
 
@@ -187,14 +164,17 @@ class TeamSpaces:
                 mask[row] = own.flags(given)[0]
         return seen._replace(mask=mask)
 
-    def random_actions(self, obs: Obs, uniform: Array) -> Array:
-        """A legal one for each agent, as a network would give it. `uniform` is noise in the mask's shape."""
+    def actions_from_noise(self, obs: Obs, uniform: Array) -> Array:
+        """Returns a random legal action for each agent, from `uniform` noise in the mask's shape."""
         if not self.discrete:
             return 2 * uniform - 1
         return (obs.mask + uniform).argmax(-1).reshape(*obs.mask.shape[:2], -1)
 
+    def random_actions(self, obs: Obs, rng: np.random.Generator) -> np.ndarray:
+        return self.actions_from_noise(obs, rng.random(obs.mask.shape))
+
     def env_actions(self, chosen: np.ndarray) -> list[dict[Any, Any]]:
-        """[B, N, ...] -> for each env, each agent's action."""
+        """Turns a network's actions [B, N, ...] into a dict by agent for each env."""
         columns = [by_row(column, len(chosen)) for column in self.columns(chosen)]
         return [dict(zip(self.agents, row)) for row in zip(*columns)]
 
@@ -204,11 +184,11 @@ class TeamSpaces:
     # ------------------------------------------------------------------------------- For a saved policy
 
     def is_one_array(self, obs: Any) -> bool:
-        """[B, N, ...]"""
+        """Returns whether `obs` is one array for all envs and agents, [B, N, ...]."""
         return np.ndim(obs) == len(self.each[0].parts[0]["shape"]) + 2 if hasattr(obs, "ndim") else False
 
     def observe(self, obs: Any, info: Any, masks: Any, xp: Any = np) -> tuple[Obs, int | None]:
-        """Of a dict by agent, a tuple or one array, without the critic's state; and the batch's size."""
+        """Encodes a dict by agent, a tuple or one array, and returns the batch's size too."""
         infos = info or {}
         if self.is_solo:
             obs, masks = {self.agents[0]: obs}, {self.agents[0]: infos.get(MASK) if masks is None else masks}
@@ -217,23 +197,23 @@ class TeamSpaces:
             masks = infos.get(MASK) if masks is None else masks
             masks = None if masks is None else xp.asarray(masks).swapaxes(0, 1)
             obs, infos = obs.swapaxes(0, 1), {}
-        cure = (
+        hint = (
             f"give a tuple of all their observations, or a dict by name: {', '.join(map(str, self.agents))}"
         )
         if not isinstance(obs, dict):
-            require(len(obs) == len(self.agents), f"the team has {len(self.agents)} agents; {cure}.")
+            require(len(obs) == len(self.agents), f"the team has {len(self.agents)} agents; {hint}.")
             masks = infos.get(MASK) if masks is None else masks
             masks = masks if masks is None or isinstance(masks, dict) else dict(zip(self.agents, masks))
             obs = dict(zip(self.agents, obs))
         require(
-            not obs or obs.keys() & self.agents, f"these observations are of no agent of the team; {cure}."
+            not obs or obs.keys() & self.agents, f"these observations are of no agent of the team; {hint}."
         )
         infos = with_masks(infos, masks, obs)
         is_missing = obs and all(
             self.mask_of(raw, infos.get(agent, {})) is None for agent, raw in obs.items()
         )
-        cure = "an action mask is missing; pass the env's info, or its masks as mask=."
-        require(not (is_missing and self.has_masks and self.masked and self.discrete), cure)
+        hint = "an action mask is missing; pass the env's info, or its masks as mask=."
+        require(not (is_missing and self.has_masks and self.masked and self.discrete), hint)
         return self.observe_named(obs, infos, None, xp)
 
     def observe_named(self, obs: dict[Any, Any], infos: Any, state: Array, xp: Any) -> tuple[Obs, int | None]:
@@ -254,7 +234,7 @@ class TeamSpaces:
         return self.join(members, state, xp), batch
 
     def in_the_form_of(self, obs: Any, chosen: Array, batch: int | None, xp: Any = np) -> Any:
-        """[B, N, ...] -> the actions of the agents that `obs` has."""
+        """Returns the actions [B, N, ...] as a dict, a tuple or one array, whichever `obs` is."""
         columns = [by_row(x, 1)[0] if batch is None else x for x in self.columns(chosen, xp)]
         if self.is_solo:
             return columns[0]

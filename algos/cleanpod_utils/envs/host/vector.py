@@ -1,4 +1,4 @@
-"""A Gymnasium `VectorEnv` that a function of the user's gives, such as ale-py's."""
+"""Steps a Gymnasium `VectorEnv` that a function of the user's returns, such as ale-py's."""
 
 import contextlib
 import functools
@@ -10,12 +10,13 @@ import numpy as np
 from gymnasium import vector
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from ..errors import UsageError, require
-from . import ids, wrappers
+from ...errors import UsageError, require
+from .. import ids
+from ..spaces.single import MASK, RawSpaces
+from . import wrappers
 from .gym_envs import RECORDERS
-from .spaces import MASK, Offer
 
-OWN_CLASSES = vector.SyncVectorEnv, vector.AsyncVectorEnv
+SYNC_AND_ASYNC = vector.SyncVectorEnv, vector.AsyncVectorEnv
 UNCLIPPED = {"reward_clipping": False}
 
 
@@ -31,8 +32,8 @@ def make_vector(env_id: str, kwargs: dict[str, Any], count: int, stack: contextl
     fits = isinstance(env, vector.VectorEnv) and env.num_envs == count
     require(fits, f"{env_id} takes num_envs, so it must give a VectorEnv of that many envs.")
     ids.own(env_id, env, stack)
-    require(  # others would ignore the mask of a reset, or keep a count that it upsets
-        autoreset_mode(env) != vector.AutoresetMode.NEXT_STEP or type(env) in OWN_CLASSES,
+    require(  # other classes and wrappers ignore `reset_mask`, or lose track of which envs have ended
+        autoreset_mode(env) != vector.AutoresetMode.NEXT_STEP or type(env) in SYNC_AND_ASYNC,
         f"{env_id} resets an env in the step after its end, which would be stored as a real one; "
         'make it with autoreset_mode="SameStep", or as a SyncVectorEnv with no vector wrapper.',
     )
@@ -40,16 +41,16 @@ def make_vector(env_id: str, kwargs: dict[str, Any], count: int, stack: contextl
 
 
 def clips_rewards(env_id: str, kwargs: dict[str, Any]) -> bool:
-    """Whether it is ale-py's env with its clipping on. That tells no other score, so we clip in its place."""
+    """Returns whether this is ale-py's env with reward clipping on, which would hide the game's score."""
     with contextlib.ExitStack() as stack:
         if type(make_vector(env_id, kwargs, 1, stack).unwrapped).__name__ != "AtariVectorEnv":
             return False
         try:
             make_vector(env_id, kwargs | UNCLIPPED, 1, stack)
         except TypeError:
-            cure = "have it take **options for AtariVectorEnv, and give no reward_clipping of its own"
+            hint = "have it take **options for AtariVectorEnv, and give no reward_clipping of its own"
             raise UsageError(
-                f"{env_id} may clip its rewards, and so hide the game's score; {cure}."
+                f"{env_id} may clip its rewards, and so hide the game's score; {hint}."
             ) from None
     return bool(kwargs.get("reward_clipping", True))
 
@@ -63,26 +64,28 @@ def action_masks(env: Any) -> Any:
     return own.action_masks() if hasattr(own, "action_masks") else own.call("action_masks")
 
 
-def offer_of(env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, take_over: bool) -> Offer:
+def raw_spaces_of(
+    env_id: str, kwargs: dict[str, Any], stack: contextlib.ExitStack, strip_normalisers: bool
+) -> RawSpaces:
     with ids.making(env_id):
         env = make_vector(env_id, kwargs, 1, stack)
-    if take_over:
+    if strip_normalisers:
         wrappers.require_no_normaliser(env)
     _, info = env.reset(seed=0)
     resets_itself = autoreset_mode(env) == vector.AutoresetMode.SAME_STEP
-    offer = Offer(env.single_observation_space, env.single_action_space, resets_itself=resets_itself)
+    declared = RawSpaces(env.single_observation_space, env.single_action_space, resets_itself=resets_itself)
     bare = env.unwrapped
     if (
         hasattr(bare, "action_masks")
-        or isinstance(bare, OWN_CLASSES)
+        or isinstance(bare, SYNC_AND_ASYNC)
         and bare.call("has_wrapper_attr", "action_masks")[0]
     ):
-        return offer._replace(mask_source="action_masks()", mask=action_masks(env)[0])
-    return offer._replace(mask_source="info", mask=row_of(info, 0)[MASK]) if MASK in info else offer
+        return declared._replace(mask_source="action_masks()", mask=action_masks(env)[0])
+    return declared._replace(mask_source="info", mask=row_of(info, 0)[MASK]) if MASK in info else declared
 
 
 def row_of(info: dict[str, Any], env: int) -> dict[str, Any]:
-    """One env's part of a vector's `info`, in which `_key` tells which envs have `key`."""
+    """Returns one env's part of a vector env's `info`, in which `_key` tells which envs have `key`."""
     row = {}
     for key, x in info.items():
         if key[:1] != "_" and (f"_{key}" not in info or info[f"_{key}"][env]) and hasattr(x, "__len__"):
@@ -96,14 +99,14 @@ class VectorEnvs:
     def __init__(
         self, env_id: str, kwargs: dict[str, Any], count: int, stack: contextlib.ExitStack, clips: bool
     ) -> None:
-        """If it `clips`, this does so to the rewards in the place of ale-py."""
+        """Makes the env. If `clips`, this clips the rewards for ale-py, so that the score is the game's."""
         self.env = make_vector(env_id, kwargs | (UNCLIPPED if clips else {}), count, stack)
         self.clips = clips
         self.metadata = self.env.metadata
         self.resets_itself = autoreset_mode(self.env) == vector.AutoresetMode.SAME_STEP
         self.firsts: dict[int, Any] = {}  # the observation and info of each env that has just reset itself
         bare = self.env.unwrapped
-        self.takes_a_list = isinstance(bare, OWN_CLASSES)
+        self.takes_a_list = isinstance(bare, SYNC_AND_ASYNC)
         self.is_recorded = self.takes_a_list and any(bare.call("has_wrapper_attr", x)[0] for x in RECORDERS)
         self.recorded: Any = None  # the last rewards that reached the innermost recorder
         for wrapper in wrappers.layers(self.env):
@@ -120,6 +123,7 @@ class VectorEnvs:
         return [(own, row_of(info, row)) for row, own in enumerate(raws)]
 
     def reset(self, seeds: Sequence[int]) -> list[Any]:
+        # Other classes add each env's index to one seed, which must stay under 2^31.
         return self.rows(*self.env.reset(seed=list(seeds) if self.takes_a_list else seeds[0] // 2))
 
     def restart(self, rows: list[int]) -> list[Any]:
@@ -143,7 +147,10 @@ class VectorEnvs:
         return outcomes, reward if self.clips and self.recorded is None else self.recorded
 
     def action_masks(self, rows: Sequence[int]) -> list[Any]:
-        """The mask of an env that has just reset itself is of the new episode, so it is withheld."""
+        """Returns the masks.
+
+        An env that has just reset itself gets None, as its mask is the new episode's.
+        """
         masks = action_masks(self.env)
         return [None if row in self.firsts else masks[row] for row in rows]
 

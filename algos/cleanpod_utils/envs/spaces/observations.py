@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ..errors import require
+from ...errors import require
 
-FIRST_RULES = "format-1"  # the --obs-layout of a run of format 1
+FORMAT_1_LAYOUT = "format-1"  # the --obs-layout of a run of format 1
 SMALLEST_IMAGE = 16
 
 
 def is_text(space: Any, path: list[Any]) -> bool:
-    """MiniGrid has a space of its own for its mission, and envpool gives that as bytes."""
+    """Returns whether a part is text. MiniGrid's mission is, whichever space it has."""
     return isinstance(space, spaces.Text) or path == ["mission"]
 
 
 def describe(space: Any, path: list[str | int], layout: str) -> list[dict[str, Any]]:
-    """The arrays that make up an observation space, for `Spaces.parts`."""
+    """Returns a description of each array in an observation space, for `Spaces.parts`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        kept = [(key, x) for key, x in children if layout == FIRST_RULES or not is_text(x, [*path, key])]
+        kept = [(key, x) for key, x in children if layout == FORMAT_1_LAYOUT or not is_text(x, [*path, key])]
         return [part for key, child in kept for part in describe(child, [*path, key], layout)]
     part = {"path": path, "shape": list(space.shape or ())}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -54,8 +54,8 @@ def as_image(space: spaces.Box, layout: str) -> dict[str, Any]:
     is_image = min(size) >= SMALLEST_IMAGE and bounded
     usual = space.dtype == np.uint8 or (low, high) in ((0, 1), (0, 255), (-1, 1))
     if layout in ("chw", "hwc"):
-        cure = f"--obs-layout {layout} needs finite bounds, which {space} lacks; give it some."
-        require(bounded, cure)
+        hint = f"--obs-layout {layout} needs finite bounds, which {space} lacks; give it some."
+        require(bounded, hint)
         is_image = True
     elif not usual:  # as a depth image is
         is_image &= layout == "auto" and len(shape) > 2 and shape[-1 if channels_last else -3] <= 4
@@ -72,7 +72,7 @@ def name_of(part: dict[str, Any]) -> str:
 
 
 def shaped(part: dict[str, Any], x: Any) -> Any:
-    """A batch of this part in its space's shape, from which it may differ by axes of length 1."""
+    """Reshapes a batch to its space's shape, from which it may differ only by axes of length 1."""
     if list(x.shape[1:]) == part["shape"]:
         return x
     require(
@@ -83,7 +83,7 @@ def shaped(part: dict[str, Any], x: Any) -> Any:
 
 
 def encode(part: dict[str, Any], x: Any, xp: Any = np) -> Any:
-    """A batch as uint8 [B, C, H, W], or as float32 [B, D] with categories one-hot."""
+    """Returns a batch as uint8 [B, C, H, W], or as float32 [B, D] with categories one-hot."""
     if "image" in part:
         low, high = part["range"]
         if x.dtype != np.uint8 or (low, high) != (0, 255):
@@ -116,16 +116,3 @@ def require_readable(part: dict[str, Any], x: np.ndarray) -> None:
     require(
         not problem, f"{name_of(part)} {problem}, so the network would not see it; mend the env or its space."
     )
-
-
-def summary(part: dict[str, Any], fully: bool = False) -> str:
-    shape = tuple(part["shape"])
-    size = sum(part.get("sizes", ())) or int(np.prod(shape))
-    if "image" in part:
-        height, width = part["image"]
-        reading = f"a {height} x {width} image of {size // (height * width)} channel(s)"
-    else:
-        reading = f"{size} {'one-hot ' if 'sizes' in part else ''}number{'s' if size > 1 else ''}"
-    if fully:
-        return f"{shape} as {reading}" + (f" in {part['range']}" if "range" in part else "")
-    return f"{name_of(part)} {shape} as {reading}" if len(shape) > 1 or part["path"] else reading

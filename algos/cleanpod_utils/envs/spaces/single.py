@@ -1,4 +1,4 @@
-"""Between an env's observations and actions and a network's."""
+"""Converts between one agent's observations and actions and a network's."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ import gymnasium as gym
 import jax
 import numpy as np
 
-from ..arrays import Array
-from ..errors import require
+from ...arrays import Array
+from ...errors import require
 from . import actions, observations
 
 MASK = "action_mask"
 
 
 class Obs(NamedTuple):
-    """A batch of observations, with None for what the env lacks. Stacked frames are oldest first."""
+    """Holds a batch of observations, with None for what the env lacks. Stacked frames are oldest first."""
 
     vector: Array = None  # float32 [B, D]
     image: Array = None  # uint8 [B, C, H, W]
@@ -24,7 +24,7 @@ class Obs(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One real transition in each env, never the filler step of an autoreset."""
+    """Holds one real transition in each env, never the filler step of an autoreset."""
 
     obs: Obs  # to act on next: where an episode has ended, the first of a new one
     final_obs: Obs  # what the action led to
@@ -33,20 +33,23 @@ class Step(NamedTuple):
     truncated: Array
 
 
-class Offer(NamedTuple):
-    """What an env says of itself."""
+class RawSpaces(NamedTuple):
+    """Holds an env's spaces and its mask, as the env itself declares them."""
 
     observation: gym.Space[Any]
     action: gym.Space[Any]
     mask_source: str = ""  # if it has an action mask outside its observation: "info" or "action_masks()"
     mask: Any = None  # an example of that
-    normalisers: tuple[str, ...] = ()  # our flags for the wrappers that were taken off it
+    normalisers: tuple[str, ...] = ()  # "norm_obs" or "norm_reward", for each such wrapper that was removed
     resets_itself: bool = False  # whether it is a VectorEnv that does so in the step that ends an episode
 
 
 @dataclasses.dataclass
 class Spaces:
-    """Plain data, so that a run can save it. A network gives indices from 0, or numbers in [-1, 1]."""
+    """Encodes one agent's observations for a network, and decodes the network's actions for the env.
+
+    A network gives indices from 0, or numbers in [-1, 1]. The fields are plain data, saved in checkpoints.
+    """
 
     parts: list[dict[str, Any]]  # of an observation: see observations.py
     action: dict[str, Any]  # see actions.py
@@ -57,18 +60,19 @@ class Spaces:
     @classmethod
     def of(
         cls,
-        offer: Offer,
+        declared: RawSpaces,
         layout: str = "auto",
         frames: int = 1,
         masked: bool = True,
         factored: bool = True,
         strict: bool = True,
     ) -> Self:
-        """An action of several choices is one choice among their combinations, unless `factored`.
+        """Reads an env's spaces. Unless `factored`, several choices become one among their combinations.
 
-        If `strict`, a mask that has two readings is refused. A saved run has had its reading chosen.
+        If `strict`, it refuses a mask whose shape could mean one entry per option or one per combination.
+        A saved run is read without `strict`, as that was settled when it began.
         """
-        observation, action, source, mask, normalisers, _ = offer
+        observation, action, source, mask, normalisers, _ = declared
         if masked and isinstance(observation, gym.spaces.Dict) and MASK in observation.spaces:
             source, mask = "observation", observation[MASK].sample()
             if len(observation) > 1:
@@ -90,7 +94,7 @@ class Spaces:
         self.discrete = "n" in self.action
         self.kind = "pixels" if self.pixels else "discrete" if self.discrete else "continuous"
         self.num_actions: int = self.action["n"] if self.discrete else np.size(self.action["low"])  # outputs
-        self.sizes = () if self.action.get("joint", True) else tuple(self.action["sizes"])  # of its choices
+        self.sizes = () if self.action.get("joint", True) else tuple(self.action["sizes"])  # if factored
         self.action_width = (len(self.sizes) or 1) if self.discrete else self.num_actions  # in columns
         self.bounded = True
         if self.action.get("joint"):
@@ -109,6 +113,7 @@ class Spaces:
         is_vector = (
             self.parts[0] == {"path": [], "shape": self.parts[0]["shape"][:1]} and self.parts[0]["shape"]
         )
+        # Whether the observation is one flat Box that needs no encoding, for the fast path in `observe`.
         self.is_plain = bool(is_vector and self.frames == 1 and not self.mask and not self.sizes)
         shape = tuple(self.parts[0]["shape"])
         is_alone = self.parts[0].keys() == {"path", "shape"} and len(self.parts) == self.frames == 1
@@ -121,46 +126,10 @@ class Spaces:
     def __hash__(self) -> int:  # so that `jit` can take it as a constant
         return hash(repr(self))
 
-    def as_trained(self, saved: "Spaces") -> "Spaces":
-        """The spaces with which a saved network reads this env, unless that differs in more than order."""
-
-        def by_name(spaces: Spaces) -> dict[str, Any]:
-            return {observations.name_of(part): part | {"scale": None} for part in spaces.parts}
-
-        cure = "give an env with the spaces that the run was trained on"
-        now, before = by_name(self), by_name(saved)
-        for name in sorted(now.keys() | before.keys()):
-            described = [
-                observations.summary(x[name], fully=True) if name in x else "absent" for x in (now, before)
-            ]
-            require(
-                now.get(name) == before.get(name),
-                f"{name} is {described[0]}, but was {described[1]}; {cure}.",
-            )
-        require(
-            self.frames == saved.frames,
-            f"the run was trained with --frame-stack {saved.frames}; leave it out.",
-        )
-        require(
-            actions.accepts(self.action, saved.action),
-            f"the actions are {actions.summary(self.action)}, but were {actions.summary(saved.action)}; "
-            f"{cure}.",
-        )
-        return dataclasses.replace(self, parts=saved.parts, action=saved.action)
-
-    def summary(self) -> str:
-        line = "the network sees " + ", ".join(map(observations.summary, self.parts))
-        if self.frames > 1:
-            line += f", for the last {self.frames} steps"
-        if any(len(part["shape"]) > 1 for part in self.parts):
-            line += " (--obs-layout reads it otherwise)"
-        line += f", and gives {actions.summary(self.action)}"
-        return f"{line}, within the mask from the env's {self.mask}" if self.mask else line
-
     # -------------------------------------------------------------------------------------- Observations
 
     def batch_size(self, raw: Any) -> int | None:
-        """The length of the leading axis, if a raw observation has one that its space lacks."""
+        """Returns the length of the leading axis, if a raw observation has one that its space lacks."""
         shape = np.shape(observations.pick(raw, self.parts[0]))
         is_batch = shape and list(shape[1:]) == self.parts[0]["shape"]
         require(not is_batch or shape[0], "the batch of observations is empty; give at least one.")
@@ -169,7 +138,10 @@ class Spaces:
     def observe(
         self, raw: Any, mask: Any = None, batch: int | None = None, xp: Any = np, over: Any = None
     ) -> Obs:
-        """Of one raw observation, or of a `batch` of them in one. `xp` may be jax.numpy."""
+        """Encodes one raw observation, or `batch` of them stacked on a leading axis.
+
+        `xp` is numpy or jax.numpy. `over` [B] marks terminal observations, which may hold NaN or junk.
+        """
         if self.is_plain and batch:  # a short cut, which saves a tenth of a small env's step
             vector = xp.array(raw, np.float32)
             if vector.shape == (batch, *self.parts[0]["shape"]) and (
@@ -184,7 +156,7 @@ class Spaces:
         )
 
     def observe_each(self, raws: Sequence[Any], masks: Any = None, over: Any = None) -> Obs:
-        """Of a raw observation from each env. `masks` are from `legal`."""
+        """Encodes a raw observation from each env. `masks` are from `legal`."""
         if self.is_plain:
             return self.observe(raws, None, len(raws), np, over)
         arrays = [
@@ -194,7 +166,7 @@ class Spaces:
         return self.read(arrays, np.concatenate(masks) if self.mask else None, np, over)
 
     def read(self, arrays: list[Array], mask: Array, xp: Any, over: Any) -> Obs:
-        """`over` marks the rows that follow a termination. Those are not learned from, so anything goes."""
+        """Checks and encodes the parts. Rows that are `over` follow a termination, and may hold anything."""
         arrays = [observations.shaped(part, x) for part, x in zip(self.parts, arrays)]
         if xp is np:
             for part, x in zip(self.parts, arrays):
@@ -205,7 +177,7 @@ class Spaces:
         return self.encode(arrays, mask, xp)
 
     def encode(self, arrays: list[Array], mask: Array, xp: Any = np) -> Obs:
-        """As at the start of an episode: all frames alike."""
+        """Encodes the parts as at the start of an episode, with all frames alike."""
 
         def join(pieces: list[Array]) -> Array:
             pieces *= self.frames
@@ -217,7 +189,7 @@ class Spaces:
         return Obs(join([x for x in encoded if x.ndim == 2]), join([x for x in encoded if x.ndim == 4]), mask)
 
     def follow(self, before: Obs, obs: Obs, xp: Any = np) -> Obs:
-        """`obs` in the middle of an episode: with the earlier frames from the observation `before`."""
+        """Stacks frames: drops the oldest frame of `before`, and appends the newest of `obs`."""
 
         def push(old: Array, new: Array) -> Array:
             size = new.shape[1] // self.frames
@@ -228,12 +200,16 @@ class Spaces:
     # ------------------------------------------------------------------------------------------- Actions
 
     def legal(self, mask: Any, batch: int | None = None, xp: Any = np) -> Array:
-        """The env's mask as `Obs` has it. Where it allows nothing, the first action stands in."""
+        """Returns the env's mask as `Obs` has it. Where it allows nothing, the first action is allowed."""
         flags = self.flags(mask, batch, xp)
         return flags | (~flags.any(-1, keepdims=True) & (np.arange(flags.shape[-1]) == 0))
 
     def flags(self, mask: Any, batch: int | None = None, xp: Any = np) -> Array:
-        require(mask is not None, f"an action mask is missing; it is the env's {self.mask}, as mask=.")
+        """Returns the env's action mask as bool [B, A] or [B, K, A]. Unlike `legal`, it may allow nothing."""
+        require(
+            mask is not None,
+            f"an action mask is missing from the env's {self.mask}; a saved policy takes it as mask=.",
+        )
         flags = actions.flat_mask(mask, self.action.get("tree", {}), batch, xp)
         sizes = self.action.get("sizes", [self.num_actions])
         if flags.shape[1] == sum(sizes) and self.sizes:
@@ -248,7 +224,7 @@ class Spaces:
         return flags.reshape(-1, *self.all_legal.shape[1:]) & self.all_legal
 
     def random_actions(self, obs: Obs, rng: np.random.Generator) -> np.ndarray:
-        """A legal one for each observation, as a network would give it."""
+        """Returns a random legal action for each observation, as a network would give it."""
         count = len(jax.tree.leaves(obs)[0])
         if not self.discrete:
             return rng.uniform(-1, 1, (count, self.num_actions))
@@ -256,7 +232,7 @@ class Spaces:
         return np.argmax(legal + rng.random(legal.shape), axis=-1).reshape(count, -1)
 
     def env_actions(self, chosen: Array, xp: Any = np) -> Any:
-        """A network's actions [B, K] as the env takes them, with the batch first in each array."""
+        """Turns a network's actions [B, K] into the env's, with the batch first in each array."""
         if not self.discrete:
             scaled = self.centre + self.scale * chosen.reshape(-1, *self.low.shape)
             chosen = xp.minimum(xp.maximum(scaled, self.low), self.high)

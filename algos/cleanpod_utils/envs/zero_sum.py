@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..flags.declared import AUTO, OpponentArgs
-from .team_spaces import TeamSpaces
+from .spaces.team import TeamSpaces
 
 Args = TypeVar("Args", bound=OpponentArgs)
 EPISODES = 32  # of random play
@@ -16,7 +16,7 @@ STEPS = 1000  # at most, in each env
 
 
 def is_zero_sum(returns: np.ndarray) -> bool:
-    """[episodes, agents]. What they earn together is 0, or else always the same while the shares vary."""
+    """Returns whether returns [episodes, agents] always sum to 0, or to a constant while the shares vary."""
     total = returns.sum(1)
     sums_to_0 = abs(total).max() < 1e-4 * abs(returns).max()
     return bool(sums_to_0 or len(returns) > 4 and np.ptp(total) < 1e-4 * np.ptp(returns, axis=0).max())
@@ -30,7 +30,7 @@ def side_of(agent: str, agents: Sequence[str]) -> str:
     return "adversaries" if agent in adversaries else "others"
 
 
-def with_rivalry(args: Args, spaces: TeamSpaces, random_play: Callable[[], np.ndarray | None]) -> Args:
+def with_zero_sum(args: Args, spaces: TeamSpaces, random_play: Callable[[], np.ndarray | None]) -> Args:
     """Returns `args` with --zero-sum and --eval-opponent-policy filled in.
 
     `random_play` gives the returns of some episodes, or None for a game that is taken to be zero-sum.

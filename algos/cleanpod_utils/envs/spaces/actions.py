@@ -1,10 +1,9 @@
-"""Actions of several parts: the env's nested arrays on one side, the network's columns on the other.
+"""Converts actions of several parts between the env's nested arrays and the network's columns.
 
 A part is plain data. A Dict or Tuple has "children", and a Dict their "keys" too. A leaf has a "shape"
 and a "dtype", and for each of its numbers either "sizes" and "start", or "low" and "high".
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +12,10 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from ..errors import UsageError, require
+from ...errors import UsageError, require
 
-MOST_COMBINATIONS = 1024  # for a script that takes a single Discrete
-MOST_LOGITS = 100_000
+MAX_COMBINATIONS = 1024  # for a script that takes a single Discrete
+MAX_LOGITS = 100_000
 
 
 def unsupported(space: Any, why: str = "is not supported") -> UsageError:
@@ -52,8 +51,8 @@ def leaves(part: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from leaves(child)
 
 
-def is_of_combinations(mask: Any, sizes: list[int], strict: bool) -> bool:
-    """Whether a mask has a flag for each combination of these choices, and not one for each option."""
+def is_joint_mask(mask: Any, sizes: list[int], strict: bool) -> bool:
+    """Returns whether a mask has a flag for each combination of choices, and not one for each option."""
     if mask is None or len(sizes) == 1:
         return False
     is_split = isinstance(mask, dict) or isinstance(mask, tuple | list) and is_nested(mask[0], None)
@@ -72,7 +71,7 @@ def is_of_combinations(mask: Any, sizes: list[int], strict: bool) -> bool:
 
 
 def describe(space: Any, factored: bool, mask: Any, strict: bool) -> dict[str, Any]:
-    """`Spaces.action`. Discrete parts are one "joint" choice, unless the script takes them `factored`."""
+    """Returns `Spaces.action`. Discrete parts become one "joint" choice, unless they are to be `factored`."""
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
@@ -84,13 +83,13 @@ def describe(space: Any, factored: bool, mask: Any, strict: bool) -> dict[str, A
     if not parts or not all("sizes" in part for part in parts):
         raise unsupported(space)
     sizes = [size for part in parts for size in part["sizes"]]
-    joint = is_of_combinations(mask, sizes, strict) or not factored
+    joint = is_joint_mask(mask, sizes, strict) or not factored
     count = math.prod(sizes) if joint else len(sizes) * max(sizes)
-    most = MOST_LOGITS if factored else MOST_COMBINATIONS
-    cure = "narrow it" if factored else "use sebulba_ppo.py, or narrow it"
+    most = MAX_LOGITS if factored else MAX_COMBINATIONS
+    hint = "narrow it" if factored else "use sebulba_ppo.py, or narrow it"
     require(
         count <= most,
-        f"the action space {space} has {count:,} choices, and this script takes {most:,}; {cure} with "
+        f"the action space {space} has {count:,} choices, and this script takes {most:,}; {hint} with "
         "gymnasium.wrappers.TransformAction.",
     )
     flags = {} if mask is None else {"flags": sum(map(np.size, jax.tree.leaves(mask)))}  # in the env's mask
@@ -98,7 +97,7 @@ def describe(space: Any, factored: bool, mask: Any, strict: bool) -> dict[str, A
 
 
 def assemble(part: dict[str, Any], columns: Any, xp: Any) -> Any:
-    """[B, K] indices from 0, or floats -> the env's actions, with the batch first in each leaf."""
+    """Turns columns [B, K] of indices or floats into the env's actions, with the batch first in each leaf."""
     if "children" not in part:
         columns = columns + np.array(part["start"]) if "start" in part else columns
         return columns.reshape(-1, *part["shape"]).astype(part["dtype"] if xp is np else columns.dtype)
@@ -108,7 +107,7 @@ def assemble(part: dict[str, Any], columns: Any, xp: Any) -> Any:
 
 
 def by_row(actions: Any, count: int) -> list[Any]:
-    """A batch of the env's actions as one for each env, with a Discrete's as a Python int."""
+    """Splits a batch of the env's actions into one for each env. That of a Discrete is a Python int."""
     if isinstance(actions, dict):
         return [dict(zip(actions, row)) for row in by_row(tuple(actions.values()), count)]
     if isinstance(actions, tuple):
@@ -128,12 +127,12 @@ def require_flags(mask: Any) -> None:
 
 
 def is_nested(item: Any, batch: int | None) -> bool:
-    """Whether the first item of a mask is a part's own mask, and not a flag or one env's row."""
+    """Returns whether the first item of a mask is a part's own mask, and not a flag or one env's row."""
     return isinstance(item, tuple | dict) or np.ndim(item) > (batch is not None)
 
 
 def flat_mask(mask: Any, part: dict[str, Any], batch: int | None, xp: Any = np) -> Any:
-    """[batch or 1, flags] from one array, or from one for each part of the action."""
+    """Returns a mask as [batch or 1, flags], from one array or from one for each part of the action."""
     if isinstance(mask, dict):
         pairs: Any = zip((mask[key] for key in part["keys"]), part["children"])
     elif isinstance(mask, tuple | list) and is_nested(mask[0], batch):
@@ -147,24 +146,8 @@ def flat_mask(mask: Any, part: dict[str, Any], batch: int | None, xp: Any = np) 
 
 
 def within(sizes: Any) -> np.ndarray:
-    """[K, A]: the network has as many logits for each choice as the widest needs. These are the real ones."""
+    """Returns which logits [K, A] are real. The network has as many for each choice as the widest needs."""
     return np.arange(max(sizes)) < np.array(sizes)[:, None]
-
-
-def accepts(action: dict[str, Any], saved: dict[str, Any]) -> bool:
-    """Whether an env takes every action of a network that was made for `saved`, and for as many choices."""
-
-    def takes(part: dict[str, Any], old: dict[str, Any]) -> bool:
-        if "children" in part and "children" in old:
-            new, before = (dict(zip(x.get("keys", itertools.count()), x["children"])) for x in (part, old))
-            return new.keys() == before.keys() and all(takes(new[key], before[key]) for key in new)
-        if "low" in part and "low" in old and np.shape(part["low"]) == np.shape(old["low"]):
-            return bool(
-                np.all(np.less_equal(part["low"], old["low"]) & np.less_equal(old["high"], part["high"]))
-            )
-        return part == old
-
-    return takes(action.get("tree", action), saved.get("tree", saved)) and action.get("n") == saved.get("n")
 
 
 def summary(action: dict[str, Any]) -> str:

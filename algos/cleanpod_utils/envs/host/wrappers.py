@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from ..errors import require
+from ...errors import require
 
 PASS_BOTH = (  # these leave observations and rewards as they are
     gym.ActionWrapper,
@@ -24,14 +24,14 @@ PROBE = np.array([-1e6, -10.5, -9.5, -0.3, 0, 2, 9.5, 10.5, 1e6])
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """Its wrappers, outermost first."""
+    """Yields an env's wrappers, outermost first."""
     while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield env
         env = env.env
 
 
-def flag_for(wrapper: Any) -> str | None:
-    """That of our normaliser, if this is one of Gymnasium's. A frozen one of observations does no harm."""
+def replacing_flag(wrapper: Any) -> str | None:
+    """Returns the flag that replaces this wrapper, if it is a normaliser whose statistics still change."""
     if isinstance(wrapper, wrappers.NormalizeReward | wrappers.vector.NormalizeReward):
         return "norm_reward"
     if isinstance(wrapper, wrappers.NormalizeObservation | wrappers.vector.NormalizeObservation):
@@ -40,11 +40,11 @@ def flag_for(wrapper: Any) -> str | None:
 
 
 def normalisers_of(env: Any) -> tuple[str, ...]:
-    return tuple(flag for flag in map(flag_for, layers(env)) if flag)
+    return tuple(flag for flag in map(replacing_flag, layers(env)) if flag)
 
 
 def clips_as_ours(wrapper: Any) -> bool:
-    """At 10, as CleanRL's transforms do."""
+    """Returns whether a wrapper clips at 10, as CleanRL's transforms and our normalisers do."""
     try:
         return all(np.all(wrapper.func(x) == np.clip(x, -10, 10)) for x in PROBE)
     except Exception:
@@ -52,11 +52,14 @@ def clips_as_ours(wrapper: Any) -> bool:
 
 
 def without_normalisers(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-    """Also without the clips above them. Refuses any other wrapper that works on what they give."""
+    """Returns the env without its normalising wrappers and the clips that follow them.
+
+    It refuses any other wrapper that works on their output.
+    """
     outer = list(layers(env))
     dropped = []
     for depth, normaliser in enumerate(outer):
-        if flag := flag_for(normaliser):
+        if flag := replacing_flag(normaliser):
             dropped.append(normaliser)
             same, other = gym.ObservationWrapper, gym.RewardWrapper
             if flag == "norm_reward":
@@ -64,7 +67,7 @@ def without_normalisers(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
             for above in outer[:depth]:
                 passes = (
                     isinstance(above, (other, *PASS_BOTH))
-                    or flag_for(above)
+                    or replacing_flag(above)
                     or type(above).step is gym.Wrapper.step
                 )
                 if not passes:
@@ -84,8 +87,8 @@ def without_normalisers(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
 
 
 def require_no_normaliser(env: gym.vector.VectorEnv[Any, Any, Any]) -> None:
-    """Around a vector env or inside it, where we cannot take one off."""
-    found = [type(wrapper).__name__ for wrapper in layers(env) if flag_for(wrapper)]
+    """Refuses a normalising wrapper around or inside a vector env, where it cannot be taken off."""
+    found = [type(wrapper).__name__ for wrapper in layers(env) if replacing_flag(wrapper)]
     if isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         inside = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
         found += [name for own, name in inside.items() if env.unwrapped.call("has_wrapper_attr", own)[0]]

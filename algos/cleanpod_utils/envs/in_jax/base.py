@@ -1,4 +1,4 @@
-"""An env that is written in JAX, with observations and actions as a network has them."""
+"""Gives an env that is written in JAX the observations and actions of a network, and automatic resets."""
 
 import dataclasses
 import math
@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..arrays import Array, Tree
-from ..errors import require
-from ..files import to_json
-from .host import numbers_in
-from .jax_plain import PlainEnv
-from .spaces import Obs, Step
+from ...arrays import Array, Tree
+from ...errors import require
+from ...files import to_json
+from ..host.base import numbers_in
+from ..spaces.single import Obs, Step
+from .plain import PlainEnv
 
 ENDED = "episodes"  # among the sums over episodes: their number
 
 
 class JaxEnvs(NamedTuple):
-    """A batch of envs in the middle of their episodes."""
+    """Holds a batch of envs in the middle of their episodes."""
 
     env_state: Tree
     obs: Obs  # to act on
@@ -32,27 +32,30 @@ class JaxEnvs(NamedTuple):
 
 
 def has_ended(step: Step) -> Array:
-    """Of one env."""
+    """Returns whether one env's episode has ended, for all its agents."""
     return (step.terminated | step.truncated).all()
 
 
 class JaxEnv:
-    """`start`, `draw` and `advance` are for a batch of envs, the rest for one. To `jit` it is a constant."""
+    """Steps a JAX env inside `jit`, with autoreset. It is hashable, so it can be a static argument.
+
+    `start`, `draw` and `advance` are for a batch of envs, and the other methods for one.
+    """
 
     reward_shape: tuple[int, ...] = ()
 
-    def __init__(self, plain: PlainEnv, spaces: Any, recipe: object) -> None:
+    def __init__(self, plain: PlainEnv, spaces: Any, cache_key: object) -> None:
         self.plain = plain
         self.spaces = spaces
         self.steps_per_reset = plain.steps_per_reset
         self.time_limit = plain.time_limit
         self.for_evaluation = self
         self.seats: dict[Any, JaxEnv] = {}  # of a team: where each agent is evaluated alone against others
-        self.identity = recipe, to_json(dataclasses.asdict(spaces))  # so that a sweep compiles once
+        self.identity = cache_key, to_json(dataclasses.asdict(spaces))  # so that a sweep compiles once
 
     @property
     def kind(self) -> str:
-        """That of its spaces, or "grid" if they have an array of three axes that is no image."""
+        """Returns the kind of its spaces, or "grid" if they have an array of three axes that is no image."""
         is_grid = not self.spaces.pixels and any(len(part["shape"]) == 3 for part in self.spaces.parts)
         return "grid" if is_grid else self.spaces.kind
 
@@ -83,9 +86,10 @@ class JaxEnv:
         return share(jax.random.split(step_key, (steps, count))), jax.vmap(jax.vmap(self.reset))(reset_keys)
 
     def advance(self, drawn: Tree, envs: JaxEnvs, action: Array) -> tuple[JaxEnvs, Step, dict[str, Array]]:
-        """The envs after the actions [B, K], the step, and the `sums` of the episodes that ended in it.
+        """Returns the envs after the actions [B, K], the step, and the `sums` of the episodes that ended.
 
-        Those envs have begun the next. Where first states are costly, they share a few new ones.
+        `drawn` is one step of `draw`. An env whose episode ended has been reset. If `steps_per_reset` > 1,
+        several envs share each initial state, because resets are costly.
         """
         keys, firsts = drawn
         if self.steps_per_reset > 1:
@@ -98,11 +102,14 @@ class JaxEnv:
         return after, step, self.sums(ended, returns, envs.length + 1, info)
 
     def scores(self, returns: Array, length: Array, info: dict[str, Array]) -> dict[str, Array]:
-        """Of episodes, by their tags in the log."""
+        """Returns the scores of episodes by their log tags."""
         return info | {"charts/episodic_return": returns, "charts/episodic_length": length}
 
     def sums(self, ended: Array, returns: Array, length: Array, info: dict[str, Array]) -> dict[str, Array]:
-        """The `scores` where an episode has ended, and else 0. `repeat_cycle` adds them up for the log."""
+        """Returns each env's episode `scores` and a count of 1 if it has just ended, and zeros otherwise.
+
+        Nothing is summed here: `repeat_cycle` adds them up, and `end_chunk` divides by the count.
+        """
         return {
             tag: jnp.where(ended, x, 0)
             for tag, x in (self.scores(returns, length, info) | {ENDED: 1.0}).items()
@@ -113,12 +120,12 @@ class JaxEnv:
         return jax.tree.map(lambda x: x[0], self.spaces.observe(raw, mask, xp=jnp))
 
     def reset(self, key: Array) -> tuple[Obs, Tree]:
-        """The first observation and state."""
+        """Returns the first observation and state."""
         raw, state = self.plain.reset(key)
         return self.observe(raw, state), state
 
     def first_reset(self, key: Array) -> tuple[Obs, Tree]:
-        """With the types that steps give: a reset may give the integer 0 for what a step makes a float."""
+        """Resets, and casts the state to the types that a step gives, such as an integer 0 to a float."""
         obs, state = self.reset(key)
         action = jnp.zeros(
             (*self.reward_shape, self.spaces.action_width), int if self.spaces.discrete else float
@@ -129,7 +136,7 @@ class JaxEnv:
     def step(
         self, key: Array, state: Tree, action: Array, first: tuple[Obs, Tree]
     ) -> tuple[Tree, Step, dict[str, Array]]:
-        """The next state, the step and the numbers in `info`. An ended episode is followed by `first`."""
+        """Returns the next state, the step and the numbers in `info`. An ended env resets to `first`."""
         state, step, info = self.transition(key, state, action)
         if self.plain.resets_itself:
             final_obs = self.observe(info["final_observation"], state)
@@ -158,7 +165,7 @@ class JaxEnv:
         return state, step, info
 
     def render(self, state: Tree, obs: Obs) -> np.ndarray:
-        """The env's own picture, or else one with a colour for each channel of its grid."""
+        """Returns the env's own picture, or else one with a colour for each channel of its grid."""
         picture = self.plain.render(jax.device_get(state)) if self.plain.render else None
         if picture is not None:
             require(
@@ -176,6 +183,6 @@ class JaxEnv:
 
 def one_value(x: Any, name: str, kind: type) -> Array:
     x = jnp.asarray(x, kind)
-    cure = "make it one number, or train a team with anakin_ippo.py"
-    require(x.size == 1, f"the env's step gave its {name} in the shape {x.shape}; {cure}.")
+    hint = "make it one number, or train a team with anakin_ippo.py"
+    require(x.size == 1, f"the env's step gave its {name} in the shape {x.shape}; {hint}.")
     return x.reshape(())

@@ -1,4 +1,4 @@
-"""The libraries whose envs are named as `suite/name`, each as a plain env."""
+"""Adapts the libraries whose envs are named as `suite/name` to `PlainEnv`."""
 
 import dataclasses
 import importlib
@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Array, Tree
-from ..errors import UsageError, require
-from . import ids
-from .jax_plain import Outcome, PlainEnv
+from ...arrays import Array, Tree
+from ...errors import UsageError, require
+from .. import ids
+from .plain import Outcome, PlainEnv
 
 
 def package(name: str, extra: str) -> Any:
@@ -32,14 +32,14 @@ def task_of(env_id: str, known: Any) -> str:
 
 
 class Playground(PlainEnv):
-    """Its envs have no time limit: that is `episode_length` of their settings, which trainers apply."""
+    """Adapts MuJoCo Playground, and applies the time limit that its settings call `episode_length`."""
 
     steps_per_reset = 16  # a first state costs as much as a step
 
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         registry = package("mujoco_playground", "playground").registry
-        cure = "Anakin needs a batch axis, which Warp's data lacks; leave impl out of --env-kwargs."
-        require(kwargs.get("impl", "jax") == "jax", cure)
+        hint = "Anakin needs a batch axis, which Warp's data lacks; leave impl out of --env-kwargs."
+        require(kwargs.get("impl", "jax") == "jax", hint)
         print(f"{env_id} runs with impl=jax, not Playground's default of warp")
         options = {"impl": "jax"} | kwargs
         if not jax.config.values["jax_default_matmul_precision"]:  # Playground's advice for Ampere and later
@@ -67,7 +67,7 @@ class Playground(PlainEnv):
 
 
 class Craftax(PlainEnv):
-    """Its one flag covers death and the time limit."""
+    """Adapts Craftax, whose one `done` covers both death and the time limit."""
 
     steps_per_reset = 32  # a world takes far longer to make than a step, and an episode lasts over 100
 
@@ -96,7 +96,7 @@ def as_dicts(x: Any) -> Any:
 
 
 def space_of(raw: Tree) -> gym.Space[Any]:
-    """By its arrays: as a Discrete, a count of steps would be 4,000 inputs."""
+    """Returns a space of Boxes for an observation. As a Discrete, a count of steps would be 4,000 inputs."""
     if isinstance(raw, dict):
         return gym.spaces.Dict({key: space_of(value) for key, value in raw.items()})
     if isinstance(raw, tuple):
@@ -105,7 +105,7 @@ def space_of(raw: Tree) -> gym.Space[Any]:
 
 
 class Jumanji(PlainEnv):
-    """It reports a time limit as a termination, which is right only if the agent sees the clock.
+    """Adapts Jumanji. Its time limit stays a termination only if the agent sees the clock.
 
     A team's rewards are summed.
     """
@@ -145,7 +145,7 @@ def make_pgx(env_id: str, kwargs: dict[str, Any]) -> Any:
 
 
 class Pgx(PlainEnv):
-    """Its games for one player."""
+    """Adapts Pgx's games for one player."""
 
     def __init__(self, env_id: str, kwargs: dict[str, Any]) -> None:
         self.env = make_pgx(env_id, kwargs)

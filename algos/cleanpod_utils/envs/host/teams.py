@@ -1,4 +1,4 @@
-"""Teams on the host: PettingZoo's envs, and Gymnasium's that have a Tuple of spaces."""
+"""Steps teams on the host: PettingZoo's envs, and Gymnasium's that have a Tuple of spaces."""
 
 import contextlib
 import sys
@@ -8,20 +8,21 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..arrays import with_rows
-from ..errors import UsageError, require
-from ..flags.declared import HostArgs
-from . import ids, wrappers
-from .host import Episodes, as_number
-from .jax_plain import takes_a_key
-from .spaces import MASK, Offer, Spaces, Step
-from .team_spaces import TeamSpaces, View, split_info, with_masks
+from ...arrays import with_rows
+from ...errors import UsageError, require
+from ...flags.declared import HostArgs
+from .. import ids
+from ..in_jax.plain import takes_a_key
+from ..spaces.single import MASK, RawSpaces, Spaces, Step
+from ..spaces.team import TeamSpaces, View, split_info, with_masks
+from . import wrappers
+from .base import Episodes, as_number
 
 COOPERATIVE = ("lbforaging", "rware")
 
 
 class TupleEnv:
-    """A Gymnasium env with a space per agent, behind PettingZoo's parallel interface."""
+    """Gives PettingZoo's parallel interface to a Gymnasium env that has a space per agent."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -64,7 +65,7 @@ class TupleEnv:
         return {agent: x[agent] if hasattr(x, "__len__") else x for agent in self.agents}
 
     def ran_out_of_time(self) -> bool:
-        """These two packages report their time limit as a termination."""
+        """Returns whether a termination in lbforaging or rware was really the time limit."""
         env = self.env.unwrapped
         if self.package == "lbforaging":
             return bool(env.field.any())  # it ends only at the limit, or when the last food is taken
@@ -72,9 +73,9 @@ class TupleEnv:
 
 
 class TurnEnv:
-    """PettingZoo's turn-based interface behind its parallel one. A step is one agent's move.
+    """Gives PettingZoo's parallel interface to a turn-based env. A step is one agent's move.
 
-    Those that wait have one legal action, which does nothing. So they still learn what their place is worth.
+    An agent that is waiting has one legal action, a no-op, so its critic still learns the state's value.
     """
 
     def __init__(self, env: Any) -> None:
@@ -89,8 +90,8 @@ class TurnEnv:
         while self.env.agents and any(self.env.last(observe=False)[2:4]):  # terminated or truncated
             count = len(self.env.agents)
             self.env.step(None)
-            cure = "have its step call self._was_dead_step(action) for that agent, as PettingZoo's API asks"
-            require(len(self.env.agents) < count, f"an agent stays in the env after its end; {cure}.")
+            hint = "have its step call self._was_dead_step(action) for that agent, as PettingZoo's API asks"
+            require(len(self.env.agents) < count, f"an agent stays in the env after its end; {hint}.")
         for agent, raw in obs.items():
             space = self.env.action_space(agent)
             if agent != self.env.agent_selection and isinstance(space, gym.spaces.Discrete):
@@ -110,8 +111,8 @@ class TurnEnv:
         return obs, *outcome, infos
 
 
-def make_env(env_id: str, kwargs: dict[str, Any], take_over: bool) -> Any:
-    """One env with PettingZoo's parallel interface; if we `take_over`, without normalising wrappers."""
+def make_env(env_id: str, kwargs: dict[str, Any], strip_normalisers: bool) -> Any:
+    """Makes one env with PettingZoo's parallel interface."""
     for prefix, package in (("Foraging-", "lbforaging"), ("rware-", "rware")):
         if env_id.startswith(prefix):
             ids.import_user_module(package)  # which registers its ids
@@ -129,9 +130,9 @@ def make_env(env_id: str, kwargs: dict[str, Any], take_over: bool) -> Any:
     if isinstance(env, gym.Env):
         both: Any = env.observation_space, env.action_space
         require(all(isinstance(x, gym.spaces.Tuple) and len(x) == len(both[0]) for x in both), single)
-        return TupleEnv(wrappers.without_normalisers(env) if take_over else env)
-    cure = "train it with anakin_ippo.py" if takes_a_key(env) else "give an env of Gymnasium or PettingZoo"
-    require(hasattr(env, "possible_agents"), f"{env_id} gave {type(env).__name__}; {cure}.")
+        return TupleEnv(wrappers.without_normalisers(env) if strip_normalisers else env)
+    hint = "train it with anakin_ippo.py" if takes_a_key(env) else "give an env of Gymnasium or PettingZoo"
+    require(hasattr(env, "possible_agents"), f"{env_id} gave {type(env).__name__}; {hint}.")
     return TurnEnv(env) if hasattr(env, "agent_iter") else env
 
 
@@ -161,7 +162,7 @@ def spaces_of(args: HostArgs, kwargs: dict[str, Any], centralized: bool) -> Team
                 observation = gym.spaces.Dict(
                     [(key, part) for key, part in observation.items() if key != MASK]
                 )
-            offer = Offer(observation, env.action_space(agent))
+            offer = RawSpaces(observation, env.action_space(agent))
             each.append(Spaces.of(offer, args.obs_layout, args.frame_stack, masked=False))  # the team has it
         state_size = 0
         with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # it has no state()
@@ -181,7 +182,7 @@ def spaces_of(args: HostArgs, kwargs: dict[str, Any], centralized: bool) -> Team
 
 
 class TeamEnvs:
-    """A step's arrays are [B, N, ...]. An agent that is not in the episode counts as terminated."""
+    """Steps teams, with arrays [B, N, ...]. An agent that is not in the episode counts as terminated."""
 
     def __init__(
         self,
@@ -192,11 +193,11 @@ class TeamEnvs:
         episodes: Episodes,
         stack: contextlib.ExitStack,
         opponents: Sequence[str],
-        take_over: bool,
+        strip_normalisers: bool,
     ) -> None:
         self.envs = []
         for _ in seeds:
-            self.envs.append(make_env(env_id, kwargs, take_over))
+            self.envs.append(make_env(env_id, kwargs, strip_normalisers))
             ids.own(env_id, self.envs[-1], stack)
         self.spaces = spaces
         self.scored = np.array([str(agent) not in opponents for agent in spaces.agents])
@@ -212,7 +213,7 @@ class TeamEnvs:
 
     @property
     def time_limit(self) -> int | None:
-        """PettingZoo's envs call it `max_cycles`."""
+        """Returns PettingZoo's `max_cycles`, if the env has that."""
         limit = getattr(getattr(self.envs[0], "unwrapped", None), "max_cycles", None)
         return limit if isinstance(limit, int) and limit > 1 and not self.spaces.turn_based else None
 

@@ -1,4 +1,4 @@
-"""A team's env that is written in JAX. Its `Obs`, actions, rewards and flags have an axis of agents."""
+"""Steps a team's env that is written in JAX. Observations, actions and rewards have an axis of agents."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..arrays import Array, Tree
-from ..errors import require
-from . import rivalry
-from .jax_envs import JaxEnv
-from .jax_plain import Outcome, PlainEnv
-from .spaces import Obs, Step
-from .team_spaces import TeamSpaces, with_masks
+from ...arrays import Array, Tree
+from ...errors import require
+from .. import zero_sum
+from ..spaces.single import Obs, Step
+from ..spaces.team import TeamSpaces, with_masks
+from .base import JaxEnv
+from .plain import Outcome, PlainEnv
 
 
 def is_team(plain: PlainEnv) -> bool:
@@ -29,14 +29,14 @@ class TeamOfOne(PlainEnv):
         self.action_space = gym.spaces.Tuple([env.action_space])
         self.render = env.render
         self.steps_per_reset = env.steps_per_reset
-        self.is_stock = env.is_stock
+        self.is_builtin = env.is_builtin
         self.resets_itself = env.resets_itself
         self.clock_limit = env.clock_limit
         if masks := env.action_masks:
             self.action_masks = lambda state: (masks(state),)
 
-    def try_a_step(self) -> None:
-        self.env.try_a_step()
+    def check(self) -> None:
+        self.env.check()
 
     def reset(self, key: Array) -> tuple[Tree, Tree]:
         raw, state = self.env.reset(key)
@@ -55,10 +55,10 @@ class TeamState(NamedTuple):
 
 
 class JaxTeam(JaxEnv):
-    """An agent that has left has no legal action, and counts as terminated. The last ends the episode."""
+    """Steps a team. An agent that has left has no legal action, and the last to leave ends the episode."""
 
-    def __init__(self, plain: PlainEnv, spaces: TeamSpaces, recipe: object) -> None:
-        super().__init__(plain, spaces, recipe)
+    def __init__(self, plain: PlainEnv, spaces: TeamSpaces, cache_key: object) -> None:
+        super().__init__(plain, spaces, cache_key)
         self.reward_shape = (len(spaces.agents),)
         self.scored = np.ones(self.reward_shape, bool)
 
@@ -87,10 +87,10 @@ class JaxTeam(JaxEnv):
 
     def for_each(self, x: Any, name: str, kind: type) -> Array:
         x = jnp.asarray(x, kind).squeeze()
-        cure = f"give one for the team, or one for each of its {len(self.scored)} agents"
+        hint = f"give one for the team, or one for each of its {len(self.scored)} agents"
         require(
             x.shape in ((), self.reward_shape),
-            f"the env's step gave its {name} in the shape {x.shape}; {cure}.",
+            f"the env's step gave its {name} in the shape {x.shape}; {hint}.",
         )
         return x
 
@@ -110,21 +110,24 @@ class JaxTeam(JaxEnv):
         return super().render(state.own, obs)
 
     def random_returns(self) -> Array:
-        """[episodes, agents]"""
+        """Returns each agent's return in some episodes of random play, [episodes, agents]."""
 
         def step(game: Tree) -> Tree:
             key, obs, state, returns, length = game
             key, step_key, noise_key = jax.random.split(key, 3)
             obs = jax.tree.map(lambda x: x[None], obs)
-            action = self.spaces.random_actions(obs, jax.random.uniform(noise_key, obs.mask.shape))[0]
+            action = self.spaces.actions_from_noise(obs, jax.random.uniform(noise_key, obs.mask.shape))[0]
             state, outcome, _ = self.transition(step_key, state, action)
             return key, outcome.obs, state, returns + outcome.reward, length + 1
+
+        def goes_on(game: Tree) -> Array:
+            _, _, state, _, length = game
+            return state.present.any() & (length < zero_sum.STEPS)
 
         def play(key: Array) -> Array:
             key, reset_key = jax.random.split(key)
             game = key, *self.first_reset(reset_key), jnp.zeros(self.reward_shape), 0
-            return lax.while_loop(lambda game: game[2].present.any() & (game[4] < rivalry.STEPS), step, game)[
-                3
-            ]
+            *_, returns, _ = lax.while_loop(goes_on, step, game)
+            return returns
 
-        return jax.vmap(play)(jax.random.split(jax.random.PRNGKey(0), rivalry.EPISODES))
+        return jax.vmap(play)(jax.random.split(jax.random.PRNGKey(0), zero_sum.EPISODES))

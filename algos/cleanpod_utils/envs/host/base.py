@@ -1,4 +1,4 @@
-"""What all envs on the host have in common, whichever library runs them."""
+"""Defines what all envs on the host have in common, whichever library runs them."""
 
 import contextlib
 import dataclasses
@@ -7,17 +7,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..arrays import where
-from ..errors import require
-from ..machine.rngs import GLOBAL_RNG_LOCK, isolated_global_rngs
-from . import ids, watch
-from .spaces import Obs, Step
+from ...arrays import where
+from ...errors import require
+from ...machine.rngs import GLOBAL_RNG_LOCK, isolated_global_rngs
+from .. import ids
+from ..spaces.single import Obs, Step
 
 Episode = dict[str, float]  # by their tags in the log: return, length and the numbers in the last `info`
 
 
 def seed_for(seed: int, purpose: str, index: int, start: int = 0) -> int:
-    """A hash, so that no two runs, envs or restarts share a stream, as they do with seed + index."""
+    """Returns a hashed seed. With seed + index, different runs, envs or resumes would share a stream."""
     return int(np.random.SeedSequence([seed, index, start, *purpose.encode()]).generate_state(1)[0] >> 1)
 
 
@@ -30,7 +30,7 @@ def as_number(reward: Any) -> float:
 
 
 def numbers_in(info: Mapping[Any, Any], path: str = "env", leave_out: Sequence[str] = ()) -> dict[str, Any]:
-    """By their tags in the log. {"costs": {"holding": 1}} has env/costs/holding."""
+    """Returns the numbers in an `info` by log tag: {"costs": {"holding": 1}} gives env/costs/holding."""
     numbers: dict[str, Any] = {}
     for key, x in info.items():
         if key in leave_out:
@@ -43,7 +43,7 @@ def numbers_in(info: Mapping[Any, Any], path: str = "env", leave_out: Sequence[s
 
 
 class Episodes:
-    """The scores of a batch of envs: whole games, with the env's own rewards."""
+    """Adds up the scores of a batch of envs, over whole games and from the env's own rewards."""
 
     def __init__(self, count: int, once: bool = False) -> None:
         self.returns = np.zeros(count)
@@ -69,14 +69,14 @@ class Episodes:
         self.playing[env] &= not self.once
 
     def take(self) -> list[Episode]:
-        """Those that have ended since the last call."""
+        """Returns the episodes that have ended since the last call."""
         ended = self.ended
         self.ended = []
         return ended
 
 
 class Envs(Protocol):
-    """A batch of envs that have been reset. One whose episode ends starts the next within the same step."""
+    """Steps a batch of envs. An env whose episode ends starts the next within the same step."""
 
     obs: Obs  # to act on
     episodes: Episodes
@@ -86,7 +86,7 @@ class Envs(Protocol):
         """Takes a network's actions, [B, K]. The arrays that it returns are never written again."""
 
     def render(self) -> np.ndarray:
-        """An RGB picture of the first env."""
+        """Returns an RGB picture of the first env."""
 
 
 # Makes envs from an id, its options, the spaces, the seeds, their `Episodes`, and a stack to close them.
@@ -114,45 +114,13 @@ class StackedEnvs:
         return self.envs.render()
 
 
-class WatchedEnvs:
-    """Shows the watch many steps at once. One by one, they would cost a tenth of the speed on CartPole."""
-
-    def __init__(self, envs: Envs) -> None:
-        self.watched = envs
-        self.unseen: list[Step] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.watched, name)
-
-    @property
-    def obs(self) -> Obs:  # as it is read at every step, and `__getattr__` is slow
-        return self.watched.obs
-
-    def step(self, actions: np.ndarray) -> Step:
-        step = self.watched.step(actions)
-        self.unseen.append(step)
-        if len(self.unseen) == 32:
-            self.show_steps()
-        return step
-
-    @property
-    def episodes(self) -> Episodes:
-        self.show_steps()  # an actor asks as its rollout ends, before the learner can fail on it
-        return self.watched.episodes
-
-    def show_steps(self) -> None:
-        if self.unseen:
-            watch.WATCH.see_steps([step.obs for step in self.unseen], [step.reward for step in self.unseen])
-            self.unseen.clear()
-
-
 def unwrapped(envs: Envs, seeds: Sequence[int]) -> Envs:
     return envs
 
 
 @dataclasses.dataclass(frozen=True)
 class HostEnv:
-    """An env that has been found and tried, and opens batches of itself."""
+    """Describes an env that has been found and checked, and opens batches of it."""
 
     adapter: Adapter
     env_id: str
@@ -165,10 +133,10 @@ class HostEnv:
     wrapper: Callable[[Envs, Sequence[int]], Envs] = (
         unwrapped  # around a batch and its seeds; never in a worker
     )
-    # For each agent, the wrapper in which it is evaluated alone against others; by default all play together.
+    # By agent, a wrapper in which opponents play all the others in evaluation. If empty, all play together.
     seats: Mapping[str, Callable[[Envs, Sequence[int]], Envs]] = dataclasses.field(default_factory=dict)
     time_limit: int | None = None  # in steps, if a team's env tells it
-    is_reusable: bool = False  # whether its adapter has a `reset(seeds, episodes)`, and so skips no episode
+    is_reusable: bool = False  # whether evaluation can `reset` the same envs each round, not make new ones
 
     def stacked(self, envs: Envs) -> Envs:
         return StackedEnvs(envs, self.spaces) if self.spaces.frames > 1 else envs
@@ -180,7 +148,7 @@ class HostEnv:
 
     @contextlib.contextmanager
     def for_training(self, seeds: Sequence[int]) -> Iterator[Envs]:
-        """One env for each seed."""
+        """Opens one env for each seed."""
         with contextlib.ExitStack() as stack:
             if self.worker:
                 envs = self.worker(
@@ -189,12 +157,12 @@ class HostEnv:
             else:
                 with GLOBAL_RNG_LOCK if self.in_python else contextlib.nullcontext():
                     envs = self.open(seeds, stack)
-            yield WatchedEnvs(self.wrapper(envs, seeds))  # type: ignore[misc]
+            yield self.wrapper(envs, seeds)
 
     def for_evaluation(self, rounds: Sequence[Sequence[int]], render: bool = False) -> Generator[Envs]:
         """Yields envs for each round of seeds, in which each plays one episode.
 
-        Envs in Python are reset for the next round, as a user's loop would, for they may walk through data.
+        Python envs are reset between rounds, not remade: one may move on through a data set at each reset.
         """
         kwargs = self.kwargs | self.eval_kwargs | (ids.rendering_options(self.env_id) if render else {})
         isolated = isolated_global_rngs(rounds[0][0]) if self.in_python else contextlib.nullcontext()
@@ -211,6 +179,6 @@ class HostEnv:
 
     @contextlib.contextmanager
     def for_a_try(self) -> Iterator[Envs]:
-        """One env as in training, which changes nothing for those that do train."""
+        """Opens one throwaway env for start-up checks, and restores the global RNGs afterwards."""
         with isolated_global_rngs(0), contextlib.ExitStack() as stack:
             yield self.open([0], stack)

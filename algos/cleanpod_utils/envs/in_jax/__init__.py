@@ -1,0 +1,1 @@
+"""Finds and steps the envs that are written in JAX."""

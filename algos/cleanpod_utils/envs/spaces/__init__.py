@@ -1,0 +1,1 @@
+"""Converts between an env's observations and actions and a network's."""

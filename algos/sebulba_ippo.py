@@ -62,7 +62,7 @@ class Args(utils.TeamArgs, utils.CnnArgs):  # the flags of the env, opponents, d
     gae_lambda: utils.Fraction = 0.95  # 0 trusts the critic, 1 the rewards
     clip_coef: utils.Positive = AUTO  # how far the probability ratio may move from 1
     target_kl: utils.Positive | None = None  # take no step on a minibatch whose approx_kl is above this
-    clip_vloss: bool = AUTO  # clip the value's change by the same amount
+    clip_vloss: bool = False  # clip the value's change by the same amount
     ent_coef: utils.Weight = AUTO  # of the entropy bonus
     vf_coef: utils.Weight = 0.5  # of the value loss
     max_grad_norm: utils.Positive = AUTO  # longer gradients are scaled down to this
@@ -91,7 +91,6 @@ DEFAULTS = {
     "num_minibatches":  (4,         4,          16),
     "learning_rate":    (2.5e-4,    1e-3,       4e-4),
     "clip_coef":        (0.1,       0.2,        0.2),
-    "clip_vloss":       (False,     False,      False),
     "damp_outliers":    (True,      False,      False),
     "max_grad_norm":    (0.5,       5.0,        5.0),
     "ent_coef":         (0.01,      0.01,       0.0),

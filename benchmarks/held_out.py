@@ -9,8 +9,6 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import envpool
-import gymnasium as gym
 import numpy as np
 import tyro
 
@@ -39,41 +37,13 @@ TASKS = [
 ]
 
 
-class Pooled(gym.Env[Any, Any]):
-    """One of envpool's envs as one of Gymnasium's."""
-
-    def __init__(self, env_id: str, seed: int) -> None:
-        self.pool: Any = envpool.make(env_id, "gymnasium", seed=seed)
-        self.observation_space = self.pool.observation_space
-        self.action_space = self.pool.action_space
-
-    def reset(self, **_: Any) -> Any:
-        return self.first_row(self.pool.reset()[0]), {}
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, _ = self.pool.step(np.array([action]))
-        return self.first_row(obs), reward[0], terminated[0], truncated[0], {}
-
-    def first_row(self, obs: Any) -> Any:
-        return {key: x[0] for key, x in obs.items()} if isinstance(obs, dict) else obs[0]
-
-
-def make_env(env_id: str, seed: int = 0) -> gym.Env[Any, Any]:
-    if not env_id.endswith("-bsuite"):
-        return gym.wrappers.FlattenObservation(Pooled(env_id, seed))
-    import gymnax
-    from gymnax.wrappers import GymnaxToGymWrapper
-
-    return GymnaxToGymWrapper(*gymnax.make(env_id), seed=seed)
-
-
 def reference_score(task: Task) -> float:
     """Of one seed of Stable-Baselines3's PPO under VecNormalize: its defaults, with the rollout in 8 envs."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
-    makers: Any = [functools.partial(make_env, task.env_id, seed) for seed in range(8)]
+    makers: Any = [functools.partial(zoo.make_env, task.env_id, seed) for seed in range(8)]
     envs = VecNormalize(VecMonitor(DummyVecEnv(makers)))
     model = PPO("MlpPolicy", envs, n_steps=256, seed=0).learn(task.steps)
     envs.training = False
@@ -91,7 +61,7 @@ def main(folder: Path = Path("runs/held-out"), /, reference: str = "") -> None:
     if reference:
         print(reference_score({task.env_id: task for task in TASKS}[reference]))
     else:
-        zoo.report(folder, TASKS, make_env)
+        zoo.report(folder, TASKS)
 
 
 if __name__ == "__main__":

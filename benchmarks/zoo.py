@@ -6,11 +6,12 @@ python benchmarks/zoo.py runs/zoo
 
 import functools
 import statistics
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import envpool
 import gymnasium as gym
+import numpy as np
 import tyro
 
 from speed import rows_of
@@ -47,8 +48,36 @@ TASKS = [
 ]
 
 
+class Pooled(gym.Env[Any, Any]):
+    """One of envpool's envs as one of Gymnasium's."""
+
+    def __init__(self, env_id: str, seed: int) -> None:
+        self.pool: Any = envpool.make(env_id, "gymnasium", seed=seed)
+        self.observation_space = self.pool.observation_space
+        self.action_space = self.pool.action_space
+
+    def reset(self, **_: Any) -> Any:
+        return self.first_row(self.pool.reset()[0]), {}
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, _ = self.pool.step(np.array([action]))
+        return self.first_row(obs), reward[0], terminated[0], truncated[0], {}
+
+    def first_row(self, obs: Any) -> Any:
+        return {key: x[0] for key, x in obs.items()} if isinstance(obs, dict) else obs[0]
+
+
+def make_env(env_id: str, seed: int = 0) -> gym.Env[Any, Any]:
+    if not env_id.endswith("-bsuite"):
+        return gym.wrappers.FlattenObservation(Pooled(env_id, seed))
+    import gymnax
+    from gymnax.wrappers import GymnaxToGymWrapper
+
+    return GymnaxToGymWrapper(*gymnax.make(env_id), seed=seed)
+
+
 @functools.cache
-def random_score(make_env: Callable[[str], gym.Env], env_id: str, episodes: int = 100) -> float:
+def random_score(env_id: str, episodes: int = 100) -> float:
     total = 0.0
     with make_env(env_id) as env:
         env.action_space.seed(0)
@@ -73,14 +102,14 @@ def shown(score: float) -> str:
     return f"{score:,.0f}" if abs(score) >= 10 else f"{score:.3g}"
 
 
-def report(folder: Path, tasks: list[Task], make_env: Callable[[str], gym.Env]) -> None:
+def report(folder: Path, tasks: list[Task]) -> None:
     """Prints a Markdown table, and the median of each script and of the suite once it is complete."""
     print("| script | env | steps | each seed | floor | reference | scaled |\n" + "| --- " * 7 + "|")
     scaled = {}
     for task in tasks:
         cells = [f"`{task.script}`", task.env_id, f"{task.steps:,}", "not run", "", f"{task.score:,}", ""]
         if scores := last_scores(folder, task):
-            floor = random_score(make_env, task.env_id) if task.floor is None else task.floor
+            floor = random_score(task.env_id) if task.floor is None else task.floor
             scaled[task] = (statistics.median(scores) - floor) / (task.score - floor)
             cells[3:5] = "; ".join(map(shown, scores)), shown(floor)
             cells[6] = f"{scaled[task]:.2f}"
@@ -95,7 +124,7 @@ def report(folder: Path, tasks: list[Task], make_env: Callable[[str], gym.Env]) 
 
 def main(folder: Path = Path("runs/zoo"), /) -> None:
     """Prints a Markdown table of the suite's runs in this folder."""
-    report(folder, TASKS, gym.make)
+    report(folder, TASKS)
 
 
 if __name__ == "__main__":

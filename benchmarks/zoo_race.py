@@ -10,7 +10,6 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-import gymnasium as gym
 import tyro
 
 import zoo
@@ -57,7 +56,7 @@ def main(seeds: tuple[int, ...] = (11, 12, 13)) -> None:
     ratios = []
     for env_id, algo, counterpart, script in RACES:
         (task,) = (task for task in zoo.TASKS if (task.script, task.env_id) == (counterpart, env_id))
-        score = SHARE * task.score + (1 - SHARE) * zoo.random_score(gym.make, env_id)
+        score = SHARE * task.score + (1 - SHARE) * zoo.random_score(env_id)
         both = f"--env-id {env_id} --total-timesteps {task.steps} --eval-every {task.steps // EVALUATIONS}"
         own = [*ours(script, both), "--eval-episodes", "10", *["--deterministic"] * (script != "sac")]
         our_runs: list[Finish] = []

@@ -82,7 +82,7 @@ def test_a_score_is_scaled_from_random_play_to_the_zoos_and_an_unfinished_run_is
     output = capsys.readouterr().out
     assert "| -110; -155; -170 | -200 | -110 | 0.50 |" in output and "median" not in output
     task = zoo.Task("sebulba_ppo", "MountainCar-v0", 10**6, -150, floor=-250)
-    zoo.report(Path(), [task, task._replace(score=-60), task._replace(score=130)], make_env=None)
+    zoo.report(Path(), [task, task._replace(score=-60), task._replace(score=130)])
     assert "all: median 0.50, 1 of 3 solved" in capsys.readouterr().out
 
 

@@ -77,7 +77,7 @@ OWN_DEFAULTS = {
     },
     TEAM: {
         # Those for one agent are tuned on Atari, whose rewards are clipped; teams' images are slow to draw.
-        "pixels": f"{TEAMS_OWN} total_timesteps eval_every norm_reward policy_lag",
+        "pixels": f"{TEAMS_OWN} total_timesteps eval_every norm_reward policy_lag clip_vloss",
         # Many envs with a short rollout spread the cost of each exchange with a worker.
         "discrete": f"{TEAMS_OWN} total_timesteps eval_every num_envs num_steps learning_rate",
         "continuous": TEAMS_OWN,

@@ -120,7 +120,9 @@ def test_a_registered_env_keeps_the_arguments_of_its_factory():
 @pytest.mark.parametrize("env_id", ["toy_jax_envs:MixedCue", "toy_jax_envs:PictureCue"])
 def test_a_cue_in_a_dict_or_in_an_image_is_learned(env_id):
     sizes = "--num-envs 16 --num-steps 16 --total-timesteps 4096 --gamma 0"
-    before, after = call(f"--env-id {env_id} {sizes} --deterministic --eval-episodes 50").eval_returns
+    quickly = "--learning-rate 1e-3 --no-anneal-lr --clip-coef 0.2"  # Atari's defaults need far more steps
+    flags = f"--env-id {env_id} {sizes} {quickly} --deterministic --eval-episodes 50"
+    before, after = call(flags).eval_returns
     assert before < 5 and after > 6
 
 

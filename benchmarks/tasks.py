@@ -143,3 +143,51 @@ class BlindCartPole:
     def step(self, key: Any, state: Any, action: Any) -> Any:
         obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
         return obs[::2], state, reward, terminated, self.env.is_truncated(state, self.params), {}
+
+
+class JaxTable:
+    """A zero-sum game: for 10 steps, each player who names a coin's side takes an equal share from all."""
+
+    def __init__(self, seats: int = 20) -> None:
+        self.observation_space = gym.spaces.Tuple([gym.spaces.Box(0, 1, (1,))] * seats)
+        self.action_space = gym.spaces.Tuple([gym.spaces.Discrete(2)] * seats)
+
+    def toss(self, key: Any) -> Any:
+        import jax
+
+        return jax.random.bernoulli(key, shape=(len(self.action_space), 1)).astype(np.float32)
+
+    def reset(self, key: Any) -> Any:
+        coins = self.toss(key)
+        return coins, (coins, 0)
+
+    def step(self, key: Any, state: Any, action: Any) -> Any:
+        import jax.numpy as jnp
+
+        coins, steps = state
+        right = jnp.float32(jnp.stack(action) == coins[:, 0])
+        coins = self.toss(key)
+        return coins, (coins, steps + 1), right - right.mean(), steps == 9, False, {}
+
+
+class Table(gym.Env):
+    """The same game on the host."""
+
+    def __init__(self, seats: int = 20) -> None:
+        self.seats = seats
+        self.observation_space = gym.spaces.Tuple([gym.spaces.Box(0, 1, (1,))] * seats)
+        self.action_space = gym.spaces.Tuple([gym.spaces.Discrete(2)] * seats)
+
+    def toss(self) -> Any:
+        self.coins = self.np_random.integers(2, size=(self.seats, 1)).astype(np.float32)
+        return tuple(self.coins)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.toss(), {}
+
+    def step(self, action: Any) -> Any:
+        right = np.float32(np.array(action) == self.coins[:, 0])
+        self.steps += 1
+        return self.toss(), right - right.mean(), self.steps == 10, False, {}

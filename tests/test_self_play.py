@@ -3,6 +3,7 @@
 import itertools
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -76,6 +77,13 @@ def test_the_score_is_against_random_play_in_each_seat_and_then_against_a_run(sc
     assert -0.6 < score < -0.4
     duel(script, "--resume new --eval-opponent-policy random")
     assert len(latest("new").meta["task_changes"]) == 1
+
+
+def test_one_compiled_program_evaluates_every_seat(caplog):
+    duel("anakin_ippo", f"{SMALL} --total-timesteps 256 --eval-episodes 0 --run-dir run")
+    with jax.log_compiles():
+        duel("anakin_ippo", "--evaluate run --eval-episodes 200 --eval-opponent-policy run")
+    assert caplog.text.count("Compiling jit(play_games)") == 1
 
 
 @both

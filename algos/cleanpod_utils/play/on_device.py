@@ -62,11 +62,16 @@ def step_game(args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policy: Tree,
     )
 
 
+def in_seat(env: Any, side: Array | None) -> JaxEnv:
+    return env if side is None else env.seated(side)
+
+
 @functools.partial(quick_jit, static_argnames=("env", "make_player"))
 def play_games(
-    args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policies: Tree, seeds: Array
+    args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policies: Tree, seeds: Array, side: Array | None
 ) -> tuple[dict[str, Array], Array]:
     """Returns the scores of each seed's episodes, [episodes, seeds], and whether each ended."""
+    env = in_seat(env, side)
 
     def goes_on(game: Game) -> Array:
         return ~game.ended & (game.length < args.eval_max_steps)
@@ -93,14 +98,16 @@ def evaluate_on_device(
 ) -> Evaluation:
     """Evaluates all seeds, and scores those that `chosen` marks."""
     seeds = seeds_of(args)
-    seats = env.seats or {None: env.for_evaluation}
+    seats = env.seats or {None: None}
+    env = env.for_evaluation
     played = []
     cut_off = 0
-    for seat, seated in seats.items():
-        scores, ended = jax.device_get(play_games(traced(args), seated, make_player, policies, seeds))
+    for seat, side in seats.items():
+        scores, ended = jax.device_get(play_games(traced(args), env, make_player, policies, seeds, side))
         played.append(with_short_tags(scores) if seat is None else of_seat(seat, with_short_tags(scores)))
         cut_off += int((~ended[:, chosen]).sum())
     if args.capture_video:
+        seated = in_seat(env, side)
         policy = jax.tree.map(lambda x: x[chosen.argmax()], policies)
         game = start_game(seated, make_player(args, env.spaces, policy, True), seeds[chosen.argmax()], 0)
         with recording(folder, step) as add_frame:

@@ -86,10 +86,18 @@ class OpposedTeam(JaxTeam):
     def __init__(self, team: JaxEnv, marked: np.ndarray, policy: SavedPolicy | None) -> None:
         super().__init__(team.plain, team.spaces, object() if policy else (team.identity, *marked))
         self.scored = ~marked
+        self.ours: Array = ~marked  # the agents that the script's policy plays
         self.policy = policy
 
+    def seated(self, ours: Array) -> JaxEnv:
+        """Returns a copy in which the script plays these agents. `ours` may be traced."""
+        team = copy.copy(self)
+        team.ours = ours
+        team.identity = object(), self.identity[1]
+        return team
+
     def hide(self, obs: Obs) -> Obs:
-        return obs._replace(mask=(obs.mask.T & self.scored).T)
+        return obs._replace(mask=(obs.mask.T & self.ours).T)
 
     def reset(self, key: Array) -> tuple[Obs, Tree]:
         obs, state = super().reset(key)
@@ -106,15 +114,15 @@ class OpposedTeam(JaxTeam):
             player: Any = self.policy.player
             seen = self.policy.spaces.join(members, None, jnp)
             memory, theirs = player.choose(memory, seen, None, player.draw_noise.draw(noise_key, 1))
-        state, step, info = super().transition(key, state, jnp.where(self.scored[:, None], action, theirs[0]))
-        ours = Step(  # so an episode ends with the last agent that is no opponent
+        state, step, info = super().transition(key, state, jnp.where(self.ours[:, None], action, theirs[0]))
+        shown = Step(  # so an episode ends with the last agent that is no opponent
             obs=self.hide(step.obs),
             final_obs=step.final_obs,
-            reward=jnp.where(self.scored, step.reward, 0),
-            terminated=step.terminated | ~self.scored,
-            truncated=step.truncated & self.scored,
+            reward=jnp.where(self.ours, step.reward, 0),
+            terminated=step.terminated | ~self.ours,
+            truncated=step.truncated & self.ours,
         )
-        return (state, step.obs, memory), ours, info
+        return (state, step.obs, memory), shown, info
 
     def render(self, state: Tree, obs: Obs) -> np.ndarray:
         return super().render(state[0], obs)
@@ -168,7 +176,9 @@ def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], Sa
     if args.opponents:
         opposed = OpposedTeam(env, marked, policy)
         opposed.for_evaluation = OpposedTeam(env.for_evaluation, marked, policy)
-    opposed.seats = {name: OpposedTeam(env.for_evaluation, others, rival) for name, others in seats.items()}
+    if seats:
+        opposed.for_evaluation = OpposedTeam(env.for_evaluation, np.zeros_like(marked), rival)
+        opposed.seats = {name: ~others for name, others in seats.items()}
     return opposed
 
 

@@ -50,7 +50,7 @@ class JaxEnv:
         self.steps_per_reset = plain.steps_per_reset
         self.time_limit = plain.time_limit
         self.for_evaluation = self
-        self.seats: dict[Any, JaxEnv] = {}  # of a team: where each agent is evaluated alone against others
+        self.seats: dict[Any, Any] = {}  # of a game: for each agent's evaluation, a mask of its side
         self.identity = cache_key, to_json(dataclasses.asdict(spaces))  # so that a sweep compiles once
 
     @property

@@ -106,6 +106,7 @@ def test_one_agent_recalls_a_cue_only_with_a_memory(cell, low, high):
         assert actions[-1].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_resume_ends_bit_for_bit_and_each_seed_is_its_single_run():
     flags = f"{QUICK['anakin_ippo']} {RELAY} --num-steps 6 --total-timesteps 96 --eval-every 24 --opponents 0"
     call(f"{flags} --num-seeds 2 --run-dir whole")
@@ -120,6 +121,7 @@ def test_a_resume_ends_bit_for_bit_and_each_seed_is_its_single_run():
     assert call(f"--resume one {RELAY} --opponents 1 --total-timesteps 120").eval_returns[-1] == 2
 
 
+@pytest.mark.slow
 def test_a_saved_team_is_exported_for_any_batch_and_insists_on_its_masks():
     flags = "--env-id pgx/tic_tac_toe --cell gru --total-timesteps 128 --eval-episodes 0 --run-dir run"
     call(f"{QUICK['anakin_ippo']} {flags}")

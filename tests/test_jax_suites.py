@@ -27,6 +27,7 @@ def adapted(env_id, actions, **options):
 
 
 @pytest.mark.parametrize(("moves", "is_limit"), [([0, 1, 2, 3] * 5, True), ([0] * 20, False)])
+@pytest.mark.slow
 def test_jumanji(moves, is_limit):
     """Snake circles until its time is up, or runs into a wall. It sees the clock, so both end the task."""
     own = pytest.importorskip("jumanji").make("Snake-v1", time_limit=14)

@@ -88,6 +88,7 @@ def test_smax(limit):
 
 
 @pytest.mark.parametrize("name", ["LevelBasedForaging-v0", "RobotWarehouse-v0"])
+@pytest.mark.slow
 def test_jumanji(name):
     _, steps = episode(f"jumanji/{name}", time_limit=4)
     own = jumanji.make(name, time_limit=4)
@@ -119,6 +120,7 @@ def test_the_prey_that_facmac_scripts_neither_learns_nor_counts():
     assert (args.opponents, args.eval_opponent_policy) == (("agent_0",), "self")
 
 
+@pytest.mark.slow
 def test_a_layout_of_overcooked_is_chosen_by_its_name():
     _, found = settled("anakin_ippo", env("jaxmarl/overcooked", layout="coord_ring"))
     assert found.spaces.each[0].parts[0]["shape"] == [5, 5, 26]

@@ -292,6 +292,7 @@ def test_the_figure_is_in_words_and_fit_for_print():
     assert b"/Type3" not in Path("a.pdf").read_bytes() and b"/FontFile2" in Path("a.pdf").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_zero_sum_game_is_drawn_by_its_evaluations_and_each_seed_has_its_losses(capsys):
     flags = "--env-id toy_plain_teams:Duel --num-seeds 2 --total-timesteps 256 --run-dir runs/a"
     call("anakin_ippo", f"{QUICK['anakin_ippo']} {flags}")

@@ -21,6 +21,7 @@ def finals(folder, tag):
 
 
 @pytest.mark.parametrize("script", QUICK)
+@pytest.mark.slow
 def test_a_resume_on_another_task_shares_no_score_and_no_replay_with_the_last(script, capsys):
     replay = "--save-replay" if script in ("sac", "r2d2") else ""
     call(script, f"{QUICK[script]} {paying(script, 100)} {replay} --run-dir runs/changed")

@@ -26,6 +26,7 @@ def named(folder, *prefixes):
 
 
 @pytest.mark.parametrize("script", QUICK)
+@pytest.mark.slow
 def test_a_new_run_begins_where_its_source_ended(script):
     source = call(script, f"{QUICK[script]} --run-dir source")
     before = contents("source")
@@ -67,6 +68,7 @@ def test_the_network_is_the_sources_and_other_flags_are_not():
     assert contents("source") == before and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_each_seed_goes_from_anakin_to_sebulba_and_back():
     call("anakin_ppo", f"{QUICK['anakin_ppo']} --num-seeds 2 --run-dir jax")
     call("sebulba_ppo", f"{QUICK['sebulba_ppo']} --init-from jax --seed 2 {UNTRAINED} --run-dir host")

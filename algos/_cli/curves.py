@@ -84,8 +84,9 @@ def read_run(folder: Path, tag: str, plotted: list[Path]) -> Run:
     met_target = bool(early_stop(scores, flags.get("target_return"), None))
     has_stopped = any([met_target, early_stop(scores, None, flags.get("patience"))])
     has_stopped |= history.STOPPED_EARLY in set(log[log.step == end].tag)
-    if end < (flags.get("total_timesteps") or 0) and not has_stopped:
-        warn(f"{folder} ends at step {end:,} of {flags['total_timesteps']:,}, so it counts as unfinished")
+    budget = int(flags.get("total_timesteps") or 0)
+    if end < budget and not has_stopped:
+        warn(f"{folder} ends at step {end:,} of {budget:,}, so it counts as unfinished")
         setting = setting._replace(suffix=" (unfinished)")
 
     # A folder of Anakin may hold several seeds. One that has diverged logs no more losses.

@@ -502,7 +502,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
     """Gives each agent its own normalisers, [N, ...], and with --policy-per-agent its own networks too."""
     network = build_network(args, spaces)
@@ -680,7 +680,7 @@ def state_sharding(mesh: Mesh) -> utils.Agents:
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
 
 
-@functools.partial(utils.quick_jit, static_argnames="env")
+@functools.partial(jax.jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
     def init_agent(key: Array) -> tuple[LearnerState, utils.JaxEnvs]:
         key, env_key = jax.random.split(key)

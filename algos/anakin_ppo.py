@@ -372,7 +372,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = build_network(args, spaces).init(network_key, utils.channels_last(spaces.blank_obs))
@@ -506,7 +506,7 @@ def state_sharding(mesh: Mesh) -> utils.Agents:
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec if jax.process_count() == 1 else P()), LAYOUT)
 
 
-@functools.partial(utils.quick_jit, static_argnames="env")
+@functools.partial(jax.jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
     def init_agent(key: Array) -> tuple[LearnerState, utils.JaxEnvs]:
         key, env_key = jax.random.split(key)

@@ -264,7 +264,7 @@ def cycle(
     return state, envs, metrics, episodes
 
 
-@functools.partial(utils.quick_jit, static_argnames="env")
+@functools.partial(jax.jit, static_argnames="env")
 def init_agents(args: Args, env: utils.JaxEnv) -> utils.Agents:
     def init_agent(key: Array) -> tuple[LearnerState, utils.JaxEnvs]:
         key, env_key = jax.random.split(key)

@@ -609,7 +609,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.scale_by_adam(eps=args.adam_eps))
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network = build_network(args, spaces)
     obs = spaces.blank_obs

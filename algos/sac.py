@@ -540,7 +540,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.scale_by_adam(b1=0.5 if args.cross_q else 0.9)
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network = build_network(args, spaces)
     obs = spaces.blank_obs

@@ -506,7 +506,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.TeamSpaces, key: Array) -> LearnerState:
     """Gives each agent its own normalisers, [N, ...], and with --policy-per-agent its own networks too."""
     network = build_network(args, spaces)

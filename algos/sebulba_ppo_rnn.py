@@ -584,7 +584,7 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
 
-@functools.partial(utils.quick_jit, static_argnames="spaces")
+@functools.partial(jax.jit, static_argnames="spaces")
 def init_state(args: Args, spaces: utils.Spaces, key: Array) -> LearnerState:
     network_key, key = jax.random.split(key)
     params = build_network(args, spaces).init(

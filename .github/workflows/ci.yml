@@ -20,7 +20,5 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: |
-            3.11
-            3.14
+          python-version-file: .python-version
       - run: .ci/run

@@ -71,5 +71,5 @@ from .machine.limits import bytes_of, require_memory, require_multiple
 from .arrays import Array, Tree, merge_axes, named_leaves, stack, take
 from .run.diagnostics import require_finite
 from .machine.calls import bind, bind_and_fetch  # jit with cheaper calls
-from .machine.calls import quick_jit  # jit that compiles sooner, for set-up
+from jax import jit as quick_jit  # the name that copies of the scripts of 0.3 use
 from .machine.cpu import can_use_cpu, fit_threads, make_cpu_devices

@@ -1,4 +1,4 @@
-"""Offers kinds of `jit` for programs whose time goes into passing arguments or into compiling."""
+"""Compiles the calls of a small policy, whose time goes into passing arguments and results."""
 
 import functools
 import math
@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 
 from ..arrays import Tree
@@ -66,20 +65,3 @@ def compiled(function: Callable[..., Any], network: Hashable, tree: Any, shapes:
         return function(network, tree.unflatten(leaves), *inputs)
 
     return jax.jit(call)
-
-
-def quick_jit(function: Callable[..., Any], static_argnames: str | tuple[str, ...] = ()) -> Any:
-    """Works as `jax.jit`, for rare work. JAX 0.10 compiles it in a third of the time, to slower code."""
-    usual = jax.jit(function, static_argnames=static_argnames)
-    if not jaxlib.__version__.startswith("0.10."):  # later ones have dropped the option
-        return usual
-    options = {"xla_cpu_use_fusion_emitters": False}
-    quick = jax.jit(usual, static_argnames=static_argnames, compiler_options=options)
-
-    @functools.wraps(function)
-    def call(*inputs: Any) -> Any:
-        # A nested `jit` takes no options.
-        is_nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs))
-        return usual(*inputs) if is_nested or jax.default_backend() != "cpu" else quick(*inputs)
-
-    return call

@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 from jax._src import compiler
 from jax.extend.mlir import ir
 
@@ -22,11 +21,11 @@ compile_with_cache = compiler.compile_or_get_cached
 
 @functools.cache
 def is_available() -> bool:
-    """Returns whether this JAX has oneDNN, and this CPU has instructions for bfloat16."""
+    """Returns whether this CPU has instructions for bfloat16."""
     info = Path("/proc/cpuinfo")
     features = set(info.read_text().split()) if info.exists() else set()
     is_capped = "ONEDNN_MAX_CPU_ISA" in os.environ  # oneDNN may then lack kernels that XLA counts on
-    return jax.__version_info__ >= (0, 11) and bool(features & {"avx512_bf16", "amx_bf16"}) and not is_capped
+    return bool(features & {"avx512_bf16", "amx_bf16"}) and not is_capped
 
 
 def request(context: Any) -> None:

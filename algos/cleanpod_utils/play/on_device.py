@@ -16,7 +16,6 @@ from ..envs.in_jax.base import JaxEnv, has_ended
 from ..envs.spaces.single import Obs
 from ..flags.declared import EVAL_ENVS, JaxArgs
 from ..flags.tracing import traced
-from ..machine.calls import quick_jit
 from .evaluation import Evaluation, of_seat, with_short_tags
 from .policy import MakePlayer, Noise, Player
 from .seeds import over_seeds, seeds_of
@@ -66,7 +65,7 @@ def in_seat(env: Any, side: Array | None) -> JaxEnv:
     return env if side is None else env.seated(side)
 
 
-@functools.partial(quick_jit, static_argnames=("env", "make_player"))
+@functools.partial(jax.jit, static_argnames=("env", "make_player"))
 def play_games(
     args: JaxArgs, env: JaxEnv, make_player: MakePlayer, policies: Tree, seeds: Array, side: Array | None
 ) -> tuple[dict[str, Array], Array]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsFloat
 
+import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -25,7 +26,6 @@ from ..flags.declared import OPTIONS, BaseArgs
 from ..flags.saving import is_plain
 from ..learn.moments import forget_counts
 from ..machine import jobs, terminal
-from ..machine.calls import quick_jit
 from ..machine.rngs import seeded_global_rngs
 from ..machine.stops import Signals, Stopped
 from ..play.evaluation import Evaluation, evaluate, means_of
@@ -40,7 +40,7 @@ from .store import Store
 
 SIGPIPE = 13
 Hook = Callable[[int, dict[str, float]], object] | None  # (step, an evaluation's tags) -> whether to stop
-is_all_finite = quick_jit(is_finite)  # runs on the devices, so that no array has to move
+is_all_finite = jax.jit(is_finite)  # runs on the devices, so that no array has to move
 
 
 class Run(Generic[State]):

@@ -15,7 +15,6 @@ from ...arrays import Array, Tree
 from ...errors import UsageError, require
 from ...flags.declared import Args, BaseArgs, OpponentArgs
 from ...flags.saving import is_plain
-from ...machine.calls import quick_jit
 from ...machine.rngs import seeded_global_rngs
 from .. import ids, zero_sum
 from ..spaces.matching import Saved, evaluation_spaces, is_new_env, spaces_for_run
@@ -207,7 +206,7 @@ def find_jax_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[T
         args = dataclasses.replace(args, opponents=tuple(sorted({*args.opponents, *env.plain.scripted})))
 
     def random_play() -> np.ndarray | None:  # Pgx's games, the only turn-based ones, are all zero-sum
-        return None if env.spaces.turn_based else np.asarray(quick_jit(env.random_returns)())
+        return None if env.spaces.turn_based else np.asarray(jax.jit(env.random_returns)())
 
     args = zero_sum.with_zero_sum(args, env.spaces, random_play)
     return with_mask(args, env.spaces.masked), env

@@ -3,7 +3,7 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py sebulba_ppo --flags '--num-actor-threads 2'
 
-It takes under 10 minutes and needs no envpool. On a CPU it leaves the preset out.
+It takes under 10 minutes and needs no envpool. It leaves the preset out on a CPU, and for PQN.
 """
 
 import json
@@ -21,6 +21,7 @@ import tyro
 from speed import CNN, launched, ours, peer, r2d2_update_flops, rows_of, sac_flops, training_flops
 
 ENDLESS = "--total-timesteps 2000000000"
+GRID_CNN = [8 * 8 * 16 * 36, 1024 * 128, 128 * 3]  # multiplications in each layer of PQN
 Flags = dict[str, Any]
 
 
@@ -50,6 +51,9 @@ CASES = {
         "tasks:breakout", "random_vector_env", lambda f: ppo_flops(f, [*CNN, 4 * 128 * (516 + 128), 128 * 5])
     ),
     "anakin_ppo": Case("Breakout-MinAtar", "random_gymnax", lambda f: ppo_flops(f, *mlps(400, 3))),
+    "anakin_pqn": Case(
+        "Breakout-MinAtar", "random_gymnax", lambda f: ppo_flops(f, GRID_CNN) + 2 * sum(GRID_CNN)
+    ),
     "anakin_ippo": Case("jaxmarl/smax_2s3z", "random_jax_team", lambda f: 5 * ppo_flops(f, smax_layers(f))),
     "sac": Case(
         "tasks:pendulum",
@@ -121,7 +125,6 @@ def main(names: tuple[str, ...] = (), /, flags: str = "") -> None:
         sys.exit(2)
     ask = "import jax; print(jax.devices()[0].device_kind)"  # in a process of its own, which frees the GPU
     device = subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
-    preset = "" if device == "cpu" else "--preset gpu"
     with tempfile.TemporaryDirectory() as scratch:
         cache = Path(scratch)
         gflops = sample(peer("matmul", ENDLESS), cache, 3, 15).speed
@@ -131,6 +134,7 @@ def main(names: tuple[str, ...] = (), /, flags: str = "") -> None:
         for name in names or CASES:
             case = CASES[name]
             script = name.removesuffix("-pixels")
+            preset = "" if device == "cpu" or script == "anakin_pqn" else "--preset gpu"
             command = ours(script, f"--env-id {case.env_id} {ENDLESS} {preset} {case.flags} {flags}")
             own = sample(command, cache, 10, 60, "losses/policy_norm")
             if math.isnan(own.speed):

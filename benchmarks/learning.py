@@ -83,14 +83,15 @@ def presets_suite() -> list[Experiment]:
 
 
 def warm_suite() -> list[Experiment]:
-    """It needs Gymnasium's Box2D. In a flag, {folder} is the suite's and {seed} the run's."""
-    lander = "--env-backend gymnasium --eval-episodes 50"
-    wind = f"""{lander} --env-kwargs '{{"enable_wind": true}}' --total-timesteps 2e5 --eval-every 2e4"""
-    source = "--init-from {folder}/LunarLander-v3__calm__{seed}"
+    """In a flag, {folder} is the suite's and {seed} the run's."""
+    common = "--env-backend gymnasium --eval-episodes 50"
+    light = f"""{common} --env-kwargs '{{"g": 7}}' --total-timesteps 2e5"""
+    heavy = f"{common} --total-timesteps 1e5 --eval-every 1e4"
+    source = "--init-from {folder}/Pendulum-v1__light__{seed}"
     return [
-        Experiment("sebulba_ppo", "LunarLander-v3", lander, name="calm"),
-        Experiment("sebulba_ppo", "LunarLander-v3", wind, name="wind_from_scratch"),
-        Experiment("sebulba_ppo", "LunarLander-v3", f"{wind} {source}", name="wind_from_calm"),
+        Experiment("sebulba_ppo", "Pendulum-v1", light, name="light"),
+        Experiment("sebulba_ppo", "Pendulum-v1", heavy, name="heavy_from_scratch"),
+        Experiment("sebulba_ppo", "Pendulum-v1", f"{heavy} {source}", name="heavy_from_light"),
     ]
 
 

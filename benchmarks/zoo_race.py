@@ -29,7 +29,6 @@ class Race(NamedTuple):
 
 RACES = [
     Race("Pendulum-v1", "ppo", "sebulba_ppo", "sebulba_ppo"),
-    Race("LunarLander-v3", "ppo", "sebulba_ppo", "sebulba_ppo"),
     Race("Pendulum-v1", "sac", "sac", "sac"),
     Race("Acrobot-v1", "dqn", "sac", "sebulba_ppo"),
 ]

@@ -3,14 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from ..flags.declared import AUTO, OpponentArgs
 from .spaces.team import TeamSpaces
 
-Args = TypeVar("Args", bound=OpponentArgs)
 EPISODES = 32  # of random play
 STEPS = 1000  # at most, in each env
 
@@ -30,7 +28,9 @@ def side_of(agent: str, agents: Sequence[str]) -> str:
     return "adversaries" if agent in adversaries else "others"
 
 
-def with_zero_sum(args: Args, spaces: TeamSpaces, random_play: Callable[[], np.ndarray | None]) -> Args:
+def with_zero_sum[Args: OpponentArgs](
+    args: Args, spaces: TeamSpaces, random_play: Callable[[], np.ndarray | None]
+) -> Args:
     """Returns `args` with --zero-sum and --eval-opponent-policy filled in.
 
     `random_play` gives the returns of some episodes, or None for a game that is taken to be zero-sum.

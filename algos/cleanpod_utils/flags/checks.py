@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import numpy as np
 
 from ..errors import require
-from .declared import MOST, PATHS, Args, spelled
+from .declared import MOST, PATHS, BaseArgs, spelled
 
 
 def fits(value: object, kind: Any) -> bool:
@@ -65,7 +65,7 @@ def ranges_of(kind: Any) -> list[tuple[Any, ...]]:
     return [kind] if type(kind) is tuple else [x for part in get_args(kind) for x in ranges_of(part)]
 
 
-def checked(args: Args, where: str = "") -> Args:
+def checked[Args: BaseArgs](args: Args, where: str = "") -> Args:
     """Returns a copy of `args` in which each flag has its type and is in its range."""
     args = copy.copy(args)
     kinds = get_type_hints(type(args))

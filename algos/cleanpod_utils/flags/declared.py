@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 # A tuple beside a flag's type is its range: the lowest, the highest, and whether the lowest is excluded.
 MOST = 10**15  # a float holds any count up to this
@@ -142,7 +142,6 @@ class TeamArgs(OpponentArgs, HostArgs):
     """Holds the flags of a multi-agent script whose envs run on the host."""
 
 
-Args = TypeVar("Args", bound=BaseArgs)
 Defaults = Mapping[str, tuple[Any, ...]]  # a row for each flag, under a row "kind" that heads the columns
 Presets = Mapping[str, Any]  # what each changes; "gpu pixels" is for that kind of env alone
 

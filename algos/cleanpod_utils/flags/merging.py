@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import UsageError, require
-from .declared import NOTES, Args, Defaults
+from .declared import NOTES, BaseArgs, Defaults
 
 
 def names_in(args: Any, given: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -25,7 +25,7 @@ def overlay(old: Any, given: dict[str, Any]) -> Any:
     return dataclasses.replace(old, **given | nested)
 
 
-def fill_defaults(
+def fill_defaults[Args: BaseArgs](
     args: Args, kind: str, defaults: Defaults, presets: Mapping[str, Any] = {}, found: Mapping[str, Any] = {}
 ) -> Args:
     """Fills in the flags that were not given: from the preset, else `found`, else the column of `kind`."""

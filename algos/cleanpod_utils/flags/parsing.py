@@ -12,7 +12,7 @@ import tyro
 from tyro._docstrings import get_field_docstring
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
-from .declared import AUTO, JOB, LAYOUT, NOTES, Args, Defaults, Layout, Presets
+from .declared import AUTO, JOB, LAYOUT, NOTES, BaseArgs, Defaults, Layout, Presets
 from .merging import names_in, overlay
 
 GROUPS = {
@@ -107,7 +107,7 @@ def in_groups(keys: dict[str, Any], defaults: Defaults) -> Any:
     )
 
 
-def parse_flags(
+def parse_flags[Args: BaseArgs](
     cls: type[Args], argv: Sequence[str], defaults: Mapping[str, Any] = {}, presets: Mapping[str, Any] = {}
 ) -> Args:
     registry = ConstructorRegistry()

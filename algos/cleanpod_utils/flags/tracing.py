@@ -7,10 +7,10 @@ from typing import Any, NoReturn, get_type_hints
 import jax
 import numpy as np
 
-from .declared import EVALUATION, NOT_COMPILED, Args, BaseArgs, HostEnvArgs
+from .declared import EVALUATION, NOT_COMPILED, BaseArgs, HostEnvArgs
 
 
-def traced(args: Args) -> Args:
+def traced[Args: BaseArgs](args: Args) -> Args:
     """Returns `args` for compiled code. Floats and the seed are traced, so a sweep compiles once."""
     view = object.__new__(traced_class(args.__class__))  # type: ignore[arg-type]
     vars(view).update(vars(args))

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,12 +25,10 @@ from ..flags.checks import require_range
 from ..flags.declared import RunArgs, spelled
 from ..flags.saving import saved_form
 
-Args = TypeVar("Args", bound=RunArgs)
-
 place_in_job = ""  # for messages, if this process is one of several
 
 
-def enter(args: Args, script: str) -> Args:
+def enter[Args: RunArgs](args: Args, script: str) -> Args:
     """Joins the job that the flags name. Returns them with this process's place in it."""
     global place_in_job
     if args.slurm:
@@ -53,7 +51,7 @@ def leave(seconds: float) -> None:
         finishes_within(seconds, jax.distributed.shutdown)
 
 
-def with_slurms_flags(args: Args) -> Args:
+def with_slurms_flags[Args: RunArgs](args: Args) -> Args:
     """Fills in the job's flags. The coordinator is the first node, on a port from the job's number."""
     try:
         count = int(os.environ["SLURM_NTASKS"])

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from ..envs.zero_sum import side_of
 from ..errors import UsageError, require
 from ..flags.declared import HostArgs, OpponentArgs
 from .policy import SavedPolicy
-
-Env = TypeVar("Env", HostEnv, JaxTeam)
 
 
 class OpposedEnvs:
@@ -128,7 +126,9 @@ class OpposedTeam(JaxTeam):
         return super().render(state[0], obs)
 
 
-def with_opponents(args: OpponentArgs, env: Env, load_policy: Callable[[str], SavedPolicy]) -> Env:
+def with_opponents[Env: (HostEnv, JaxTeam)](
+    args: OpponentArgs, env: Env, load_policy: Callable[[str], SavedPolicy]
+) -> Env:
     """Returns the env with its --opponents played, and with a seat in evaluation for each other agent.
 
     On the host they act on the first of the actors' devices.

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import jax
 import numpy as np
@@ -18,14 +18,12 @@ from ..envs.spaces.team import TeamSpaces
 from ..errors import UsageError, require, warn
 from ..files import read_json, reading, replacing, to_json
 from ..flags.checks import as_typed
-from ..flags.declared import LAUNCH, Args
+from ..flags.declared import LAUNCH, BaseArgs
 from ..machine import cpu
 from . import migrations
 
 FORMAT = 5  # of the run folder
 KEPT = 3  # of the latest checkpoints, beside the best
-
-State = TypeVar("State")
 
 
 class Checkpoint(NamedTuple):
@@ -42,14 +40,14 @@ class Checkpoint(NamedTuple):
         """Returns the saved `Spaces`, or a team's `TeamSpaces`."""
         return (TeamSpaces if "agents" in self.meta["spaces"] else Spaces)(**self.meta["spaces"])
 
-    def args(self, cls: type[Args]) -> Args:
+    def args[Args: BaseArgs](self, cls: type[Args]) -> Args:
         return args_from(cls, self.meta["args"])
 
-    def with_part(self, path: str, tree: Tree) -> "Checkpoint":
+    def with_part(self, path: str, tree: Tree) -> Checkpoint:
         kept = {name: x for name, x in self.arrays.items() if not name.startswith(path)}
         return self._replace(arrays=kept | {path + name: x for name, x in named_leaves(tree).items()})
 
-    def restore(self, template: State, path: str = "") -> State:
+    def restore[State](self, template: State, path: str = "") -> State:
         """Returns the saved state, or its part at a path such as "policy/", shaped as `template`."""
         wanted = {path + name: x for name, x in named_leaves(template).items()}
         arrays = migrations.upgrade_actors(migrations.upgrade_moments(self.arrays, wanted), wanted)

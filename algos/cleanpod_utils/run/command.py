@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import SaveError, UsageError
-from ..flags.declared import Args, spelled
+from ..flags.declared import BaseArgs, spelled
 from ..flags.parsing import parse_flags
 from ..machine import jobs, stops, terminal
 
@@ -22,7 +22,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)))
 
 
-def report_error(error: BaseException, cls: type[Args]) -> int:
+def report_error(error: BaseException, cls: type[BaseArgs]) -> int:
     """Prints what the user needs to know, and returns the exit status."""
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         return error.code or 0
@@ -58,7 +58,7 @@ def leave_on_ctrl_c(ignored: Any) -> None:
     sys.__unraisablehook__(ignored)
 
 
-def cli(
+def cli[Args: BaseArgs](
     main: Callable[[Args], object],
     cls: type[Args],
     defaults: Mapping[str, Any] = {},

@@ -107,7 +107,7 @@ def read_history(folder: Path) -> list[Row]:
     recorded = read_events(folder)
     try:
         table = read_table(folder)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         if not recorded:
             raise
         return recorded

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,6 @@ from ..flags.declared import (
     NOTES,
     OPPONENTS,
     OPTIONS,
-    Args,
     BaseArgs,
     CnnArgs,
     HostArgs,
@@ -37,11 +36,10 @@ from ..machine import cpu, jobs
 from . import checkpoints, migrations, sources, warm_start
 from .checkpoints import Checkpoint
 
-Cnn = TypeVar("Cnn", bound=CnnArgs)
 INPUTS = {"frame_stack", "obs_layout", "norm_obs", "centralized_critic"}  # these shape what a network is fed
 
 
-def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
+def start[Args: BaseArgs](args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     """Sets this process up, and returns a copy of `args`.
 
     With --resume or --evaluate, the saved flags fill in for those not given, and the run's checkpoint is
@@ -78,7 +76,7 @@ def start(args: Args, script: str) -> tuple[Args, Checkpoint | None]:
     return args, saved
 
 
-def with_precision(args: Cnn, has_cnn: bool) -> Cnn:
+def with_precision[Cnn: CnnArgs](args: Cnn, has_cnn: bool) -> Cnn:
     """Returns a copy of `args` in which --bfloat16 is decided, or is None if the network has no CNN."""
     require(has_cnn or not args.bfloat16, "--bfloat16 is for a CNN, and this env gets none; leave it out.")
     if not has_cnn:
@@ -140,7 +138,9 @@ def require_devices(chosen: tuple[int, ...]) -> None:
         require(0 <= i < count, f"there is no device {i}: {hint}.")
 
 
-def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
+def from_leader[Args: BaseArgs](
+    args: Args, given: dict[str, Any], script: str
+) -> tuple[Args, Checkpoint | None]:
     """Has process 0 read the saved run, and shares its flags. `Run` shares the arrays later."""
     arrays = {}
 
@@ -159,7 +159,9 @@ def from_leader(args: Args, given: dict[str, Any], script: str) -> tuple[Args, C
     return args, Checkpoint(saved[0], arrays, saved[1]) if saved else None
 
 
-def with_saved_run(args: Args, given: dict[str, Any], script: str) -> tuple[Args, Checkpoint | None]:
+def with_saved_run[Args: BaseArgs](
+    args: Args, given: dict[str, Any], script: str
+) -> tuple[Args, Checkpoint | None]:
     if args.auto_resume and Path(args.run_dir or "", "args.json").exists():
         args = dataclasses.replace(args, resume=args.run_dir)
     saved = None
@@ -196,7 +198,7 @@ def with_opponent_records(args: Any, given: dict[str, Any], saved: Checkpoint | 
     )
 
 
-def with_saved_flags(
+def with_saved_flags[Args: BaseArgs](
     args: Args, given: dict[str, Any], script: str, folder: Path
 ) -> tuple[Args, Checkpoint | None]:
     checkpoints.read_info(folder, script)
@@ -268,7 +270,7 @@ def options_that_stay(old: HostEnvArgs, env_id: str) -> dict[str, Any]:
     return {"env_kwargs": old.env_kwargs | implied}
 
 
-def with_saved_network(args: Args, given: dict[str, Any], saved: Checkpoint) -> Args:
+def with_saved_network[Args: BaseArgs](args: Args, given: dict[str, Any], saved: Checkpoint) -> Args:
     """Returns `args` with the saved values of the flags that shape the network, and refuses other values.
 
     A flag counts if a Flax module in the script has a field of the same name.

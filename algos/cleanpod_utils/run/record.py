@@ -42,10 +42,10 @@ class Record(NamedTuple):
     task_changes: Sequence[Any] = ()  # the "step" of each change, and the flags of the task that it ended
     called_off: bool = False  # whether `on_evaluation` has stopped the run
 
-    def with_evaluation(self, score: float) -> "Record":
+    def with_evaluation(self, score: float) -> Record:
         return self._replace(evaluations=[*self.evaluations, (self.step, score)])
 
-    def on_new_task(self, old_flags: Mapping[str, Any]) -> "Record":
+    def on_new_task(self, old_flags: Mapping[str, Any]) -> Record:
         change = {"step": self.step} | {name: old_flags.get(name) for name in TASK}
         return Record(self.step, (), [*self.earlier_tasks, self.evaluations], [*self.task_changes, change])
 

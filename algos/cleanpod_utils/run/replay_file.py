@@ -76,7 +76,7 @@ def load_replay(path: Path, arrays: Arrays, spaces: Spaces) -> bool:
                     "(such as --buffer-size and --num-envs), or delete that file to have replay refilled.",
                 )
         return True
-    except (UsageError, MemoryError):
+    except UsageError, MemoryError:
         raise
     except Exception as error:
         kept = path.rename(free_name(path.with_suffix(".damaged")))

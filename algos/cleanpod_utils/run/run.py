@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Generic, Self, SupportsFloat
+from typing import Any, Self, SupportsFloat
 
 import jax
 import numpy as np
@@ -31,7 +31,6 @@ from ..machine.stops import Signals, Stopped
 from ..play.evaluation import Evaluation, evaluate, means_of
 from ..play.policy import Player
 from . import diagnostics, history
-from .checkpoints import State
 from .launch import safe_to_import
 from .outcome import Result
 from .progress import Progress
@@ -43,7 +42,7 @@ Hook = Callable[[int, dict[str, float]], object] | None  # (step, an evaluation'
 is_all_finite = jax.jit(is_finite)  # runs on the devices, so that no array has to move
 
 
-class Run(Generic[State]):
+class Run[State]:
     """Wraps training in a `with` block, which resumes if `args` say so and saves however it ends.
 
     After a signal it raises SystemExit(128 + signal). In a job of several processes each has a Run, but only

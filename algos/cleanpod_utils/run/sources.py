@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UsageError, require
 from ..files import read_json
-from ..flags.declared import Args, spelled
+from ..flags.declared import BaseArgs, spelled
 from . import checkpoints
 from .checkpoints import Checkpoint
 
@@ -44,7 +44,7 @@ def find(record: Mapping[str, Any], own_folder: Path, first: Iterable[Path]) -> 
     return next((place for place in places if record["id"] and id_of(place) == record["id"]), None)
 
 
-def load(args: Args, flag: str, is_given: bool) -> tuple[Args, Checkpoint]:
+def load[Args: BaseArgs](args: Args, flag: str, is_given: bool) -> tuple[Args, Checkpoint]:
     """Returns `args` with a record of the run that a flag names, and that run's checkpoint."""
     folder = named = Path(getattr(args, flag))
     known = None if is_given else args.sources.get(flag)

@@ -8,14 +8,14 @@ import numpy as np
 
 from ..arrays import named_leaves
 from ..errors import require, warn
-from ..flags.declared import Args, BaseArgs, spelled
+from ..flags.declared import BaseArgs, spelled
 from ..learn.moments import forget_counts
 from ..machine import jobs
 from . import migrations, sources
-from .checkpoints import Checkpoint, State
+from .checkpoints import Checkpoint
 
 
-def load_source(args: Args, is_given: bool) -> tuple[Args, Checkpoint]:
+def load_source[Args: BaseArgs](args: Args, is_given: bool) -> tuple[Args, Checkpoint]:
     """Loads the run of --init-from. It may be of any script whose arrays fit."""
     args, source = sources.load(args, "init_from", is_given)
     folder = Path(args.init_from or "")
@@ -51,7 +51,7 @@ def agent_of(source: Checkpoint, seed: int) -> dict[str, np.ndarray]:
     return {k.removeprefix("learner/"): x[row] for k, x in source.arrays.items() if k.startswith("learner/")}
 
 
-def inherit(
+def inherit[State](
     state: State, parts: tuple[str, ...], arrays: dict[str, np.ndarray], args: BaseArgs, anew: set[str]
 ) -> State:
     leaves = named_leaves(state)
@@ -73,7 +73,7 @@ def inherit(
     return jax.tree.unflatten(jax.tree.structure(state), list(leaves.values()))
 
 
-def warm_start(
+def warm_start[State](
     args: BaseArgs,
     saved: Checkpoint | None,
     state: State,

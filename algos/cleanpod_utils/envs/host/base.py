@@ -129,7 +129,7 @@ class HostEnv:
     spaces: Any  # `Spaces`, or of a team `TeamSpaces`
     normalisers: tuple[str, ...] = ()  # flags that must do the work of wrappers that were taken off
     in_python: bool = True  # so it may draw from the global generators
-    worker: Callable[["HostEnv", Sequence[int], contextlib.ExitStack], Envs] | None = None
+    worker: Callable[[HostEnv, Sequence[int], contextlib.ExitStack], Envs] | None = None
     wrapper: Callable[[Envs, Sequence[int]], Envs] = (
         unwrapped  # around a batch and its seeds; never in a worker
     )

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,12 +23,10 @@ from . import gym_envs, pool, teams, vector
 from .base import Episodes, HostEnv, StackedEnvs
 from .workers import WorkerEnvs
 
-Args = TypeVar("Args", bound=HostEnvArgs)
-Team = TypeVar("Team", bound=TeamArgs)
 ATARI_SHAPES = ("img_height", "img_width", "stack_num", "gray_scale", "full_action_space")  # options
 
 
-def find_env(
+def find_env[Args: HostEnvArgs](
     args: Args, saved: Saved | None, atari: Mapping[str, Any] = {}, factored: bool = True
 ) -> tuple[Args, HostEnv]:
     """Returns a copy of `args` with what was found out about the env, and the env.
@@ -88,7 +86,7 @@ def find_env(
     return dataclasses.replace(args, action_mask=bool(env.spaces.mask), **found), env
 
 
-def find_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:
+def find_team[Team: TeamArgs](args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, HostEnv]:
     """Does what `find_env` does, for several agents. If `centralized`, the critic gets more inputs."""
     require(args.env_backend != "envpool", "envpool runs no teams; leave out --env-backend.")
     with no_exit_by_the_env(), isolated_global_rngs(0):
@@ -127,7 +125,7 @@ def random_returns(env: HostEnv) -> np.ndarray | None:
     return np.array([[episode[tag] for tag in tags] for episode in envs.episodes.ended])
 
 
-def with_backend(args: Args, atari: dict[str, Any]) -> Args:
+def with_backend[Args: HostEnvArgs](args: Args, atari: dict[str, Any]) -> Args:
     """Returns `args` with the library that runs the env, and with the env's id and options there."""
     env_id, kwargs = args.env_id, args.env_kwargs
     if ":" in env_id or args.env_backend == "gymnasium":

@@ -45,7 +45,7 @@ class WorkerEnvs:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()
             return pickle.load(self.process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except EOFError, OSError, pickle.UnpicklingError:
             raise ChildProcessError(f"a worker process ended with status {self.process.wait()}") from None
 
     def step(self, actions: np.ndarray) -> Step:

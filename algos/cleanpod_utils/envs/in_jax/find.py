@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 
 from ...arrays import Array, Tree
 from ...errors import UsageError, require
-from ...flags.declared import Args, BaseArgs, OpponentArgs
+from ...flags.declared import BaseArgs, OpponentArgs
 from ...flags.saving import is_plain
 from ...machine.rngs import seeded_global_rngs
 from .. import ids, zero_sum
@@ -27,8 +27,6 @@ from .suites import SUITES
 from .team_suites import TEAM_SUITES, JaxMarl, jaxmarl_classes
 from .teams import JaxTeam, TeamOfOne, is_team
 
-Env = TypeVar("Env", bound=JaxEnv)
-Team = TypeVar("Team", bound=OpponentArgs)
 SUPPORTED = (
     f"Anakin runs gymnax's envs, those of {'/, '.join(SUITES | TEAM_SUITES)}/, and your own as "
     "my_module:MyEnv; docs/envs.md shows how to write one, or to wrap another library's."
@@ -125,7 +123,7 @@ def read_spaces(
     return spaces
 
 
-def build_jax_env(
+def build_jax_env[Args: BaseArgs, Env: JaxEnv](
     args: Args,
     saved: Saved | None,
     suites: Mapping[str, Any],
@@ -155,13 +153,15 @@ def build_jax_env(
     return env
 
 
-def with_mask(args: Args, is_masked: bool) -> Args:
+def with_mask[Args: BaseArgs](args: Args, is_masked: bool) -> Args:
     hint = "--action-mask needs action_masks(state), or action_mask in the observation; leave it out."
     require(is_masked or not args.action_mask, hint)
     return dataclasses.replace(args, action_mask=is_masked)
 
 
-def find_jax_env(args: Args, saved: Saved | None, factored: bool = True) -> tuple[Args, JaxEnv]:
+def find_jax_env[Args: BaseArgs](
+    args: Args, saved: Saved | None, factored: bool = True
+) -> tuple[Args, JaxEnv]:
     """Returns a copy of `args` with what was found out about the env, and the env.
 
     An action of several choices is one choice among their combinations, unless `factored`.
@@ -172,7 +172,9 @@ def find_jax_env(args: Args, saved: Saved | None, factored: bool = True) -> tupl
     return with_mask(args, bool(env.spaces.mask)), env
 
 
-def find_jax_team(args: Team, saved: Saved | None, centralized: bool) -> tuple[Team, JaxTeam]:
+def find_jax_team[Team: OpponentArgs](
+    args: Team, saved: Saved | None, centralized: bool
+) -> tuple[Team, JaxTeam]:
     """Does what `find_jax_env` does, for any number of agents. A `centralized` critic gets more inputs."""
 
     def read(plain: Any, strict: bool) -> tuple[PlainEnv, TeamSpaces]:

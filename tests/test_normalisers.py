@@ -57,6 +57,7 @@ def test_inherited_moments_stay_if_they_fit_and_else_give_way_at_once(batches, m
 
 
 @pytest.mark.parametrize("script", ON_DEVICES)
+@pytest.mark.slow
 def test_a_warm_start_and_another_env_forget_the_counts_and_a_resume_does_not(script):
     def count(flags):
         arrays = latest(call(script, f"{QUICK[script]} {flags}").run_dir).arrays

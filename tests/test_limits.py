@@ -46,13 +46,13 @@ cpu.cache_programs()
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 for n in range(20):
     jax.jit(lambda x: x + n)(1.0)
-entries = list(pathlib.Path("cleanpod/jax").glob("*-cache"))
+entries = list(pathlib.Path("cleanpod/compiled").glob("*-cache"))
 assert 1 < len(entries) < 20 and sum(entry.stat().st_size for entry in entries) <= 20_000"""
 
 
 def test_the_cache_is_bounded_outlives_an_interrupted_write_and_runs_can_share_it():
-    Path("cleanpod/jax").mkdir(parents=True)
-    Path("cleanpod/jax/half-cache").write_text("with no file of its time beside it")
+    Path("cleanpod/compiled").mkdir(parents=True)
+    Path("cleanpod/compiled/half-cache").write_text("with no file of its time beside it")
     env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"} | {
         "XDG_CACHE_HOME": os.getcwd()
     }

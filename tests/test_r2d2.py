@@ -1,6 +1,7 @@
 """`r2d2.py`: its maths by hand, its replay against a list, and that it learns."""
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -72,10 +73,12 @@ def test_the_defaults_open_a_lock_that_held_actions_cannot(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(1200)
 def test_the_defaults_cross_the_frozen_lake(monkeypatch):
+    """On two seeds of three, within the default budget. At 60k steps, a CPU's rounding decides that."""
     monkeypatch.delenv("XLA_FLAGS")
-    assert np.median([best_score("FrozenLake-v1", 6e4, 0.6, seed) for seed in (1, 2, 3)]) >= 0.6
+    crossing = (seed for seed in (1, 2, 3) if best_score("FrozenLake-v1", 2e5, 0.6, seed) >= 0.6)
+    assert len(list(itertools.islice(crossing, 2))) == 2
 
 
 @pytest.mark.slow
